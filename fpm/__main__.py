@@ -1,0 +1,3 @@
+from fpm.cli.main import main
+
+main(prog_name="fpm")

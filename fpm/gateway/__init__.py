@@ -1,0 +1,1 @@
+"""Calling the app: loading, WSGI, ASGI and lifespan."""

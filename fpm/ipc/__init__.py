@@ -1,0 +1,1 @@
+"""What fpm's processes share and say to each other."""

@@ -1,0 +1,1 @@
+"""The process that owns sockets, children, timers and the queue."""

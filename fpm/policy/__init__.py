@@ -1,0 +1,1 @@
+"""Decisions as pure functions, with no process and no clock."""

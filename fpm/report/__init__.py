@@ -1,0 +1,1 @@
+"""Snapshots as text: the status page and metrics."""
