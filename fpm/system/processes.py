@@ -1,0 +1,54 @@
+"""Attributes of the calling process. Workers load this module, so it stays light."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
+_PR_SET_CHILD_SUBREAPER = 36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+def _prctl(option: int, value: int) -> None:
+    if _libc.prctl(option, value, 0, 0, 0) != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
+def become_subreaper() -> None:
+    """Become the parent of any descendant whose own parent dies."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(enabled: bool) -> None:
+    """Have the kernel send KILL when the parent dies. A fork or a change of user undoes this."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0)
+
+
+def set_dumpable(enabled: bool) -> None:
+    """Allow or forbid core dumps, and tracing by other processes of the same user."""
+    _prctl(_PR_SET_DUMPABLE, enabled)
+
+
+def raise_descriptor_limit() -> int:
+    """Raise the soft limit on open files to the hard one, and return the limit in force."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # the hard limit can exceed what fs.nr_open allows
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def describe_exit(wait_status: int) -> str:
+    """Finish the sentence "child 123 ..." for a status from `os.waitpid`."""
+    if os.WIFEXITED(wait_status):
+        return f"exited with code {os.WEXITSTATUS(wait_status)}"
+    number = os.WTERMSIG(wait_status)
+    text = f"was killed by signal {number}"
+    with contextlib.suppress(ValueError):  # real-time signals have no names
+        text += f" ({signal.Signals(number).name})"
+    return f"{text} and dumped core" if os.WCOREDUMP(wait_status) else text
