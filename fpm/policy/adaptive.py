@@ -1,0 +1,187 @@
+"""`pm = adaptive`: grow while requests miss their targets, and shrink slowly once they do not."""
+
+from dataclasses import dataclass, field, replace
+from math import ceil
+
+from fpm.config.settings import PoolSettings
+from fpm.policy.demand import Demand, Wish
+from fpm.policy.growth import Experience, Reading, Span, plan_growth
+
+WINDOW = 0.1  # the least time between two judgements
+LATE_SHARE = 0.05  # targets apply to the 95th percentile
+CPU_SATURATED = 0.9
+CPU_SMOOTHING = 1.0  # seconds; one window alone can fall between two bursts of a cgroup's quota
+BACKLOG_TAIL = 1.0  # the load just after a queue clears says nothing about the load to come
+SHRINK_INTERVAL = 1.0
+SHRINK_SHARE = 0.1  # of the pool in one step, and kept spare above the peak
+
+
+@dataclass(frozen=True, slots=True)
+class AdaptiveMemo:
+    last: Reading | None = None  # where the current window began
+    cpus_used: float = 0.0  # smoothed
+    goal: int = 0  # the size that the pool is growing to
+    held_by: str = ""  # the obstacle to growth that was last logged
+    experience: Experience = field(default_factory=Experience)
+    calm_since: float = 0.0  # the start of the current cooldown
+    peak: int = 0  # the most workers occupied since then
+    keep: int | None = None  # the size that the pool is shrinking to
+    shrink_at: float = 0.0
+
+
+def adapt(
+    demand: Demand, settings: PoolSettings, memo: AdaptiveMemo, now: float
+) -> tuple[Wish, AdaptiveMemo]:
+    assert demand.pressure is not None
+    least = min(max(settings.pm_min_children, demand.floor), demand.ceiling)
+    reading = Reading(now, demand.pressure, demand.waiting, demand.inflight)
+    wish = Wish(max(demand.size, memo.goal), f"still growing to {memo.goal}")
+    if wish.size == demand.size:
+        wish = Wish(demand.size)
+
+    if memo.last is None:
+        memo = replace(memo, last=reading, calm_since=now)
+    elif now >= memo.last.at + WINDOW:
+        window = Span(memo.last, reading)
+        weight = min(window.seconds / CPU_SMOOTHING, 1)
+        cpus_used = memo.cpus_used + weight * (window.cpus_used - memo.cpus_used)
+        memo = replace(memo, last=reading, cpus_used=cpus_used)
+        if missed := _missed_target(window, demand, settings):
+            wish, memo = _under_pressure(missed, window, demand, settings, memo)
+        else:
+            wish, memo = _in_calm(window, demand, settings, memo, least)
+
+    if wish.size < least:
+        wish = Wish(least, f"the pool's minimum is {least}")
+    return replace(wish, recheck_at=_recheck_at(demand, settings, memo, least)), memo
+
+
+def _recheck_at(
+    demand: Demand, settings: PoolSettings, memo: AdaptiveMemo, least: int
+) -> float | None:
+    assert memo.last is not None
+    window_end = memo.last.at + WINDOW
+    if demand.waiting or memo.goal:
+        return window_end
+    if demand.size <= least:
+        return None
+    due = memo.calm_since + settings.pm_cooldown if memo.keep is None else memo.shrink_at
+    return max(due, window_end)
+
+
+def _missed_target(window: Span, demand: Demand, settings: PoolSettings) -> str:
+    """Say which target the window missed, if any."""
+    before, after = window.start.pressure, window.end.pressure
+    if window.refused:
+        return f"{window.refused} refused"
+
+    wait = after.oldest_wait
+    waits = after.queue_wait - before.queue_wait
+    if waited := sum(waits.counts):
+        # Requests that never queued are not in the histogram, but count towards the percentile.
+        late = LATE_SHARE * max(window.finished, waited)
+        if late < waited:
+            wait = max(wait, waits.quantile(1 - late / waited) or 0)
+    if 0 < settings.pm_target_wait < wait:
+        return f"queue wait {_ms(wait)} is over {_ms(settings.pm_target_wait)}"
+
+    # Another worker cannot shorten a request while one is idle, nor can more event loops than CPUs.
+    if not demand.idle and (demand.concurrency or demand.size < after.cpus):
+        latency = window.latency.quantile(1 - LATE_SHARE) or 0
+        if 0 < settings.pm_target_latency < latency:
+            return f"p95 latency {_ms(latency)} is over {_ms(settings.pm_target_latency)}"
+    return ""
+
+
+def _under_pressure(
+    missed: str, window: Span, demand: Demand, settings: PoolSettings, memo: AdaptiveMemo
+) -> tuple[Wish, AdaptiveMemo]:
+    now, size = window.end.at, demand.size
+    memo = replace(memo, calm_since=now, peak=0, keep=None)
+    if demand.starting or size < min(memo.goal, demand.ceiling):
+        reason = f"{missed}; still growing to {memo.goal}" if memo.goal > size else ""
+        memo = replace(memo, experience=replace(memo.experience, stage=None))
+        return Wish(max(size, memo.goal), reason), memo
+
+    room, obstacle, figures = _headroom(window, demand, settings, memo)
+    if room:
+        goal, figures, experience = plan_growth(window, demand, settings, memo.experience)
+        goal = min(goal, size + room)
+        memo = replace(memo, experience=experience)
+        if plateau := experience.plateau:
+            obstacle = "plateau"
+            if size > plateau.size and now >= plateau.found_at + settings.pm_cooldown:
+                reason = f"{plateau.size} workers served as much as more did"
+                return _shrink(plateau.size, reason, demand, settings, replace(memo, goal=0), now)
+        elif size >= demand.ceiling:
+            return Wish(size + 1), replace(memo, goal=size + 1)
+        elif goal > size:
+            reason = f"{missed}; {demand.waiting} waiting, {figures}"
+            return Wish(goal, reason), replace(memo, goal=goal, held_by="")
+
+    if obstacle and obstacle != memo.held_by:
+        reason = f"{missed}, but {figures}"
+        return Wish(size, reason), replace(memo, goal=0, held_by=obstacle)
+    return Wish(size), replace(memo, goal=0)
+
+
+def _headroom(
+    window: Span, demand: Demand, settings: PoolSettings, memo: AdaptiveMemo
+) -> tuple[int, str, str]:
+    """How many more workers the machine can carry; if none, the obstacle and its figures."""
+    pressure = window.end.pressure
+    used = max(window.cpus_used, memo.cpus_used)
+    if used >= CPU_SATURATED * pressure.cpus:
+        return 0, "cpu", f"the CPUs are saturated ({used:.1f} of {pressure.cpus:g} in use)"
+    room = max(demand.ceiling, 1)
+    if used > 0:
+        room = max(ceil(demand.size * (pressure.cpus / used - 1)), settings.pm_scale_step)
+    if pressure.worker_memory:
+        # One worker's worth stays free for the successor in a rolling replacement.
+        room = min(room, pressure.available_memory // pressure.worker_memory - 1)
+    if room > 0:
+        return room, "", ""
+    free, each = pressure.available_memory >> 20, pressure.worker_memory >> 20
+    return 0, "memory", f"memory is short ({free} MiB available, {each} MiB a worker)"
+
+
+def _in_calm(
+    window: Span, demand: Demand, settings: PoolSettings, memo: AdaptiveMemo, least: int
+) -> tuple[Wish, AdaptiveMemo]:
+    now, cooldown = window.end.at, settings.pm_cooldown
+    memo = replace(memo, goal=0, experience=memo.experience.after_calm(window))
+    if now >= memo.calm_since + min(BACKLOG_TAIL, cooldown / 2):
+        memo = replace(memo, peak=max(memo.peak, demand.occupied))
+    needed = max(memo.peak + int(memo.peak * SHRINK_SHARE), least)
+
+    if now >= memo.calm_since + cooldown:
+        # Less than a step of surplus is noise, unless it is all that is left above the minimum.
+        worthwhile = demand.size - needed >= settings.pm_scale_step or needed == least
+        memo = AdaptiveMemo(
+            last=memo.last,
+            cpus_used=memo.cpus_used,
+            experience=Experience(memo.experience.usual_seconds),
+            calm_since=now,
+            keep=needed if worthwhile else None,
+            shrink_at=memo.shrink_at,
+        )
+    if memo.keep is None or (keep := max(memo.keep, needed)) >= demand.size:
+        return Wish(demand.size), replace(memo, keep=None)
+    reason = f"targets met for {cooldown:g}s, and the peak load needs {keep} of {demand.size}"
+    return _shrink(keep, reason, demand, settings, memo, now)
+
+
+def _shrink(
+    keep: int, reason: str, demand: Demand, settings: PoolSettings, memo: AdaptiveMemo, now: float
+) -> tuple[Wish, AdaptiveMemo]:
+    if now < memo.shrink_at:
+        return Wish(demand.size), memo
+    memo = replace(memo, shrink_at=now + SHRINK_INTERVAL)
+    if demand.draining:
+        return Wish(demand.size), memo
+    step = max(settings.pm_scale_step, int(demand.size * SHRINK_SHARE))
+    return Wish(max(keep, demand.size - step), reason), memo
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:.0f}ms"

@@ -1,0 +1,149 @@
+"""How far an adaptive pool that misses its targets should grow, and whether growing helps at all.
+
+A queue looks the same whether workers are short or the database behind them is. The two differ in
+what a new worker does: it adds throughput, or it only makes every request slower. So the pool
+grows in stages, and each stage is measured before the next.
+"""
+
+from dataclasses import dataclass, replace
+from math import ceil, sqrt
+
+from fpm.config.settings import PoolSettings
+from fpm.ipc.snapshot import Histogram
+from fpm.policy.demand import Demand, Pressure
+
+UTILISATION = 0.85  # what a grown pool aims for
+BACKLOG_SECONDS = 1.5  # the time in which it aims to clear its queue
+EFFICIENT = 0.7  # the share of their usual throughput that workers must keep for quick growth
+SAMPLE = 100  # requests that make a fair average
+TRIAL_SECONDS = 3.0  # how long a trial waits for that many
+FIRST_PATIENCE = 0.1
+PLATEAU_STAGE = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    at: float
+    pressure: Pressure
+    waiting: int
+    inflight: int
+
+
+class Span:
+    """What happened between two readings."""
+
+    def __init__(self, start: Reading, end: Reading) -> None:
+        self.start, self.end = start, end
+        self.seconds = end.at - start.at
+        self.latency: Histogram = end.pressure.latency - start.pressure.latency
+        self.finished = sum(self.latency.counts)
+        self.refused = end.pressure.refused - start.pressure.refused
+        self.throughput = self.finished / self.seconds
+        self.request_seconds = self.latency.seconds / self.finished if self.finished else 0.0
+        self.cpus_used = (end.pressure.cpu_seconds - start.pressure.cpu_seconds) / self.seconds
+        added = end.waiting + end.inflight - start.waiting - start.inflight
+        self.arrival_rate = (self.finished + self.refused + added) / self.seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """The pool before it doubled to find out whether that helps."""
+
+    size: int
+    request_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Plateau:
+    """A size beyond which more workers brought no more throughput."""
+
+    size: int
+    throughput: float
+    found_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Experience:
+    usual_seconds: float = 0.0  # a request's time when the pool's own size does not slow it
+    stage: Reading | None = None  # since when the pool has been under pressure at this size
+    patience: float = 0.0  # how long to wait for a request to finish; 0 before the first step
+    trial: Trial | None = None
+    plateau: Plateau | None = None
+
+    def after_calm(self, window: Span) -> "Experience":
+        usual = self.usual_seconds or window.request_seconds
+        usual += (window.request_seconds - usual) * window.finished / (window.finished + SAMPLE)
+        return Experience(usual, plateau=self.plateau)
+
+
+def plan_growth(
+    window: Span, demand: Demand, settings: PoolSettings, past: Experience
+) -> tuple[int, str, Experience]:
+    """Return the size to grow to, which may be the present one, and the figures behind it."""
+    size, stepped = demand.size, demand.size + settings.pm_scale_step
+    if past.stage is None:
+        if past.patience or past.plateau:
+            return size, "", replace(past, stage=window.end)
+        return stepped, f"{size} workers", replace(past, patience=FIRST_PATIENCE)
+
+    stage = Span(past.stage, window.end)
+    if past.plateau:
+        return size, *_watch_plateau(past.plateau, stage, past)
+    if not stage.finished:
+        # Long requests or a hung database: there is no telling, so each step waits twice as long.
+        if stage.seconds < past.patience or demand.occupied <= size:
+            return size, "", past
+        figures = f"none finished in {stage.seconds:.1f}s"
+        return stepped, figures, replace(past, stage=None, patience=2 * past.patience)
+
+    past = replace(past, usual_seconds=past.usual_seconds or stage.request_seconds)
+    # Requests in progress at once; without a limit, as many as there are.
+    lanes = size * demand.concurrency or max(demand.inflight, 1)
+    efficiency = stage.throughput * past.usual_seconds / lanes
+    figures = (
+        f"{stage.arrival_rate:.0f} arriving and {stage.throughput:.0f} served a second "
+        f"by {size} workers, {stage.request_seconds * 1000:.0f}ms each"
+    )
+    if past.trial is None and efficiency >= EFFICIENT:
+        if stage.seconds < past.usual_seconds / 2:
+            return size, "", past
+        goal = min(_needed(stage, demand, past), int(2 * size * min(efficiency, 1)))
+        if goal <= size and demand.waiting < stage.start.waiting:
+            return size, "", past  # the backlog is already clearing
+        return max(goal, stepped), figures, replace(past, stage=None, patience=FIRST_PATIENCE)
+
+    # Requests are slower than usual. Double the pool once to see whether its size is the cause.
+    if stage.finished < 3 * lanes or (stage.finished < SAMPLE and stage.seconds < TRIAL_SECONDS):
+        return size, "", past
+    if past.trial is None:
+        goal = max(min(2 * size, demand.occupied), stepped)
+        return goal, figures, replace(past, stage=None, trial=Trial(size, stage.request_seconds))
+    return size, *_judge_trial(past.trial, stage, size, past)
+
+
+def _needed(stage: Span, demand: Demand, past: Experience) -> int:
+    """Workers for the arrivals and the backlog, by Little's law, but no more than have work."""
+    rate = stage.arrival_rate / UTILISATION + demand.waiting / BACKLOG_SECONDS
+    return min(ceil(rate * past.usual_seconds / max(demand.concurrency, 1)), demand.occupied)
+
+
+def _judge_trial(trial: Trial, stage: Span, size: int, past: Experience) -> tuple[str, Experience]:
+    # If workers help, requests take as long as before. If not, they slow down in proportion.
+    if stage.request_seconds < trial.request_seconds * sqrt(size / trial.size):
+        return "", replace(past, usual_seconds=stage.request_seconds, trial=None)
+    plateau = Plateau(trial.size, stage.throughput, stage.end.at)
+    figures = (
+        f"more workers do not help: from {trial.size} to {size}, a request slowed from "
+        f"{trial.request_seconds * 1000:.0f}ms to {stage.request_seconds * 1000:.0f}ms"
+    )
+    return figures, replace(past, stage=stage.end, trial=None, plateau=plateau)
+
+
+def _watch_plateau(plateau: Plateau, stage: Span, past: Experience) -> tuple[str, Experience]:
+    """Forget a plateau once throughput leaves it by more than chance explains."""
+    expected = plateau.throughput * stage.seconds
+    if abs(stage.finished - expected) > expected / 4 + 4 * sqrt(expected) + 4:
+        return "", Experience(past.usual_seconds, patience=FIRST_PATIENCE)
+    if stage.seconds >= PLATEAU_STAGE:
+        past = replace(past, stage=stage.end)
+    return f"more workers than {plateau.size} do not help", past
