@@ -1,0 +1,1 @@
+"""The master's logs. None of them ever blocks its loop."""
