@@ -10,7 +10,7 @@ from fpm.config.kinds import NO_WORDS, Kind
 class Directive:
     name: str
     kind: Kind
-    default: str | None  # as a user would type it; "" is empty, and None is None
+    default: str | int | None  # text is read as if a user typed it; the rest mean "not given"
     meaning: str
     flags: tuple[str, ...] = ()  # its own command-line options
     file_default: str | None = None  # the default in a pool file, where that differs
@@ -44,13 +44,16 @@ class Directive:
         return self.kind.anchor(value, folder) if self.kind.anchor else value
 
 
-def directive(name: str, kind: Kind, default: str | None, meaning: str, **details: Any) -> Any:
+def directive(
+    name: str, kind: Kind, default: str | int | None, meaning: str, **details: Any
+) -> Any:
     """A dataclass field for a directive. `details` are the other fields of Directive."""
     declared = Directive(name, kind, default, meaning, **details)
     metadata = {Directive: declared}
     if kind.shape == "map":
         return field(default_factory=dict, metadata=metadata)
-    return field(default=declared.parse(default or ""), metadata=metadata)
+    value = declared.parse(default) if isinstance(default, str) else default
+    return field(default=value, metadata=metadata)
 
 
 def directives_of(settings: type) -> dict[str, Directive]:

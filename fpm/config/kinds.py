@@ -36,7 +36,9 @@ def expected(what: str, text: str) -> ValueError:
 
 def absolute(path: str, folder: str) -> str:
     """Leaves symlinks alone, so that each reload follows them anew."""
-    return os.path.normpath(os.path.join(folder, path))
+    joined = os.path.join(folder, path)
+    # Tidying `link/..` away would name another folder than the kernel finds.
+    return joined if ".." in joined.split("/") else os.path.normpath(joined)
 
 
 def integer(least: int = 0, most: int = _LARGEST_INT) -> Kind:
@@ -153,6 +155,12 @@ def _parse_rlimit(text: str) -> int | None:
     return int(text)
 
 
+def _parse_token(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("expected printable ASCII with no spaces")  # It may be a secret.
+    return text
+
+
 def _anchor_log(target: str, folder: str) -> str:
     return target if target == "syslog" else absolute(target, folder)
 
@@ -172,7 +180,7 @@ def _parse_access_format(text: str) -> str:
     return text
 
 
-TEXT = Kind("text", str)
+TOKEN = Kind("text", _parse_token)
 SWITCH = Kind("yes, no", _parse_switch, lambda on: "yes" if on else "no")
 TIME = Kind("time", _parse_time, _show_time)
 SIZE = Kind("size", _parse_size, _show_size)

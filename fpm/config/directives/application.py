@@ -1,5 +1,7 @@
 """The directives that say what a pool runs, and as whom."""
 
+# ruff: noqa: RUF009 (`directive` returns a dataclass field)
+
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -116,7 +118,7 @@ class Surroundings:
         "",
         "More folders to import from. A relative path starts from `chdir`.",
     )
-    env: dict[str, str] = directive(  # noqa: RUF009 (a field with a default factory)
+    env: dict[str, str] = directive(
         "env",
         Kind("text", str, shape="map"),
         "",

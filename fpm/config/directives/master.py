@@ -1,11 +1,13 @@
 """The directives of `[global]`."""
 
+# ruff: noqa: RUF009 (`directive` returns a dataclass field)
+
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from fpm.config import kinds
 from fpm.config.declaration import directive
-from fpm.config.kinds import LOG, PATH, SWITCH, TIME, choice, integer, matching
+from fpm.config.kinds import LOG, PATH, SWITCH, TIME, choice, integer
 from fpm.config.listen import HTTP_ADDRESS
 from fpm.system.address import Address
 
@@ -15,7 +17,6 @@ _FACILITIES = (
     *("auth", "authpriv", "cron", "daemon", "ftp", "kern", "lpr", "mail", "news", "syslog"),
     *("user", "uucp", *(f"local{number}" for number in range(8))),
 )
-_TOKEN = matching("text", r"[!-~]+", "printable ASCII with no spaces")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class GlobalSettings:
         "The least severe messages that are logged.",
     )
     log_limit: int = directive("log_limit", integer(512), "1024", "Longest log line, in bytes.")
-    syslog_ident: str = directive("syslog.ident", _TOKEN, "fpm", "Program name in syslog.")
+    syslog_ident: str = directive("syslog.ident", kinds.TOKEN, "fpm", "Program name in syslog.")
     syslog_facility: str = directive(
         "syslog.facility", choice(*_FACILITIES), "daemon", "Facility in syslog."
     )
@@ -44,7 +45,7 @@ class GlobalSettings:
     )
     admin_token: str = directive(
         "admin.token",
-        _TOKEN,
+        kinds.TOKEN,
         "",
         "Bearer token for `/admin/*`. Without one, those paths are off on TCP.",
         secret=True,

@@ -1,5 +1,7 @@
 """The directives for a pool's status page and logs."""
 
+# ruff: noqa: RUF009 (`directive` returns a dataclass field)
+
 from dataclasses import dataclass
 
 from fpm.config.declaration import directive

@@ -1,5 +1,7 @@
 """The directives for a pool's sockets and for the requests that arrive on them."""
 
+# ruff: noqa: RUF009 (`directive` returns a dataclass field)
+
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -55,7 +57,7 @@ class Sockets:
         networks(),
         "",
         "The only peers that may connect over TCP.",
-        shown_default="any",
+        shown_default="all peers",
     )
     listen_proxy_protocol: bool = directive(
         "listen.proxy_protocol", SWITCH, "no", "Expect a PROXY v1 or v2 header."

@@ -1,5 +1,7 @@
 """The directives for how many workers a pool has, and when they are replaced."""
 
+# ruff: noqa: RUF009 (`directive` returns a dataclass field)
+
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -22,8 +24,8 @@ class Scaling:
     )
     pm_max_children: int = directive(
         "pm.max_children",
-        integer(),
-        "0",
+        integer(1),
+        0,
         "The number of workers in a static pool, and the most in the others, which must set it. "
         "`--workers` also makes the pool static.",
         flags=("-w", "--workers"),
