@@ -25,8 +25,18 @@ _LEVELS = {
 }
 _LEVEL_NUMBERS = {name: number for number, (name, _) in _LEVELS.items()} | {"WARN": logging.WARNING}
 _FACILITIES = {
-    **{"kern": 0, "user": 1, "mail": 2, "daemon": 3, "auth": 4, "syslog": 5, "lpr": 6},
-    **{"news": 7, "uucp": 8, "cron": 9, "authpriv": 10, "ftp": 11},
+    "kern": 0,
+    "user": 1,
+    "mail": 2,
+    "daemon": 3,
+    "auth": 4,
+    "syslog": 5,
+    "lpr": 6,
+    "news": 7,
+    "uucp": 8,
+    "cron": 9,
+    "authpriv": 10,
+    "ftp": 11,
     **{f"local{index}": 16 + index for index in range(8)},
 }
 _LONGEST_SYSLOG_TEXT = 8000  # characters; daemons cut longer messages
@@ -84,12 +94,13 @@ class _Destination:
     def relay(self, stream: str, lines: bytes) -> None:
         (self._stdout if stream == "stdout" else self._file).write(lines)
 
-    def close(self, wait: bool) -> None:
-        for file in (self._file, self._stdout):
-            if wait:
-                file.close()
-            else:
-                file.close(patience=0)
+    def hand_over(self, successor: "_Destination") -> None:
+        self._file.hand_over(successor._file)
+        self._stdout.hand_over(successor._stdout)
+
+    def close(self) -> None:
+        self._file.close()
+        self._stdout.close()
 
 
 class _Syslog(_Destination):
@@ -130,7 +141,7 @@ class _Handler(logging.Handler):
 
     def switch_to(self, destination: _Destination) -> None:
         if self._destination:
-            self._destination.close(wait=False)
+            self._destination.hand_over(destination)
         self._destination = destination
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -142,7 +153,7 @@ class _Handler(logging.Handler):
 
     def close(self) -> None:
         if self._destination:
-            self._destination.close(wait=True)
+            self._destination.close()
             self._destination = None
         super().close()
 

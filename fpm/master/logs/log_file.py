@@ -40,8 +40,7 @@ class LogFile:
         self._send()
         # Dropping goes on until the buffer is empty, so that a stall leaves one marked gap.
         if self._dropped_bytes or len(self._buffer) >= BUFFER_LIMIT:
-            self._dropped_lines += lines.count(b"\n")
-            self._dropped_bytes += len(lines)
+            self._drop(lines)
         else:
             self._buffer += lines
             self._send()
@@ -57,11 +56,29 @@ class LogFile:
         self._outlet = fresh
         self._send()
 
-    def close(self, patience: float = _CLOSE_DEADLINE) -> None:
-        """Give a slow reader up to `patience` seconds, which is the one time that this waits."""
+    def hand_over(self, successor: "LogFile") -> None:
+        """Close without waiting. A new log of the same target takes on the unsent lines."""
         if self._outlet is None:
             return
-        deadline = time.monotonic() + patience
+        self._send()
+        if successor.target == self.target:
+            successor._buffer += self._buffer
+        else:
+            self._drop(self._buffer)
+        successor._dropped_lines += self._dropped_lines
+        successor._dropped_bytes += self._dropped_bytes
+        successor._trouble = self._trouble
+        self._buffer.clear()
+        self._dropped_lines = self._dropped_bytes = 0
+        self.close()
+        successor._send()
+        successor._retry_later()
+
+    def close(self) -> None:
+        """Give a slow reader a moment to take the rest, which is the one time that this waits."""
+        if self._outlet is None:
+            return
+        deadline = time.monotonic() + _CLOSE_DEADLINE
         self._send()
         while self._buffer and time.monotonic() < deadline:
             time.sleep(_FIRST_RETRY)
@@ -72,7 +89,9 @@ class LogFile:
         self._outlet = None
 
     def _send(self) -> None:
-        while self._outlet and self._buffer:
+        while self._outlet and (self._buffer or self._dropped_bytes):
+            if not self._buffer:
+                self._report_loss()
             end = self._buffer.rfind(b"\n", 0, _LARGEST_SEND) + 1 or _LARGEST_SEND
             try:
                 sent = self._outlet.send(bytes(self._buffer[:end]))
@@ -82,8 +101,10 @@ class LogFile:
                 return
             del self._buffer[:sent]
             self._retry_delay = _FIRST_RETRY
-            if self._dropped_bytes and not self._buffer:
-                self._report_loss()
+
+    def _drop(self, lines: bytes | bytearray) -> None:
+        self._dropped_lines += lines.count(b"\n")
+        self._dropped_bytes += len(lines)
 
     def _report_loss(self) -> None:
         amount = f"{self._dropped_lines} lines ({self._dropped_bytes} bytes)"
