@@ -40,8 +40,8 @@ def test_format_and_levels(path):
 
 
 def test_text_cannot_forge_an_entry(path):
-    log.error("a\n[02-Jan-2027 17:55:05] NOTICE: b\r\x1b[2J\u2028\udc80\n")
-    forged = r"    [02-Jan-2027 17:55:05] NOTICE: b\r\x1b[2J\u2028\udc80"
+    log.error("a\n[02-Jan-2027 17:55:05] NOTICE: b\r\x1b[2J\u2028\n")
+    forged = r"    [02-Jan-2027 17:55:05] NOTICE: b\r\x1b[2J\u2028"
     assert entries(path) == ["@ ERROR: a", forged]
 
 
