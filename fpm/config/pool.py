@@ -1,8 +1,6 @@
 """Builds a pool's settings: the defaults that depend on other settings, and whom it trusts."""
 
-import grp
 import os
-import pwd
 from dataclasses import replace
 
 from fpm.config.catalogue import POOL_DIRECTIVES
@@ -10,6 +8,7 @@ from fpm.config.draft import Draft
 from fpm.config.listen import Listen, is_loopback
 from fpm.config.rules import check_pool
 from fpm.config.settings import PoolSettings
+from fpm.system.privileges import PrivilegeError, find_gid, find_uid
 
 _FOLDERS = ("prefix", "chroot", "chdir", "python", "pythonpath")
 
@@ -29,6 +28,9 @@ def build_pool(draft: Draft, app: str | None, prefix: str, working_folder: str) 
     if pool.pm == "dynamic" and not pool.pm_start_servers:
         midway = (pool.pm_min_spare_servers + pool.pm_max_spare_servers) // 2
         pool = replace(pool, pm_start_servers=midway)
+    if pool.pm_max_spare_servers and "pm" not in draft.origins:
+        origin = draft.origins["pm.max_spare_servers"]
+        draft.notices.append(f"{origin}: spare servers are ignored without 'pm = dynamic'")
     check_pool(pool, draft.error)
     changes_user = _check_accounts(pool, draft)
     if "clear_env" not in draft.origins and names_its_app and not changes_user:
@@ -67,27 +69,20 @@ def _check_accounts(pool: PoolSettings, draft: Draft) -> bool:
     """Check that the users and groups exist, and say whether workers leave the master's user."""
     if os.geteuid() != 0:
         return False  # Only root can act on these names, so they need not exist here.
-    accounts = {
-        "user": ("user", [pool.user]),
-        "group": ("group", [pool.group]),
-        "listen.owner": ("user", [pool.listen_owner]),
-        "listen.group": ("group", [pool.listen_group]),
-        "listen.acl_users": ("user", list(pool.listen_acl_users)),
-        "listen.acl_groups": ("group", list(pool.listen_acl_groups)),
-    }
-    for directive, (kind, names) in accounts.items():
-        for name in filter(None, names):
-            try:
-                _account_id(kind, name)
-            except KeyError:
-                raise draft.error(directive, f"there is no {kind} {name!r}") from None
-    return bool(pool.user) and _account_id("user", pool.user) != 0
-
-
-def _account_id(kind: str, name: str) -> int:
-    if name.isascii() and name.isdigit():
-        return int(name)
-    return pwd.getpwnam(name).pw_uid if kind == "user" else grp.getgrnam(name).gr_gid
+    for directive, find, names in (
+        ("user", find_uid, [pool.user]),
+        ("group", find_gid, [pool.group]),
+        ("listen.owner", find_uid, [pool.listen_owner]),
+        ("listen.group", find_gid, [pool.listen_group]),
+        ("listen.acl_users", find_uid, pool.listen_acl_users),
+        ("listen.acl_groups", find_gid, pool.listen_acl_groups),
+    ):
+        try:
+            for name in filter(None, names):
+                find(name)
+        except PrivilegeError as error:
+            raise draft.error(directive, str(error)) from None
+    return bool(pool.user) and find_uid(pool.user) != 0
 
 
 def _with_protocol(listen: Listen, name: str, pool: PoolSettings, draft: Draft) -> Listen:
