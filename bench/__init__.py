@@ -1,0 +1,1 @@
+"""Measures fpm beside its peers. Run `python -m bench --help`."""
