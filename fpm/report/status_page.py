@@ -165,11 +165,12 @@ def _html(pool: _Record, workers: list[_Record] | None) -> str:
         *(f"<tr>{_element('th', key)}{cell(value)}</tr>" for key, value in pool.items()),
         "</table>",
     ]
+    table = []
     if workers:
         rows = [[_element("th", key.lower()) for key in workers[0]]]
         rows += [[cell(value) for value in worker.values()] for worker in workers]
-        lines += ['<table border="1">', *(f"<tr>{''.join(row)}</tr>" for row in rows), "</table>"]
-    return "\n".join([*lines, "</body></html>"])
+        table = ['<table border="1">', *(f"<tr>{''.join(row)}</tr>" for row in rows), "</table>"]
+    return "\n".join(lines) + "\n" + "\n".join(table) + "</body></html>"
 
 
 def _element(tag: str, text: str) -> str:
