@@ -35,9 +35,7 @@ def adapt(
     assert demand.pressure is not None
     least = min(max(settings.pm_min_children, demand.floor), demand.ceiling)
     reading = Reading(now, demand.pressure, demand.waiting, demand.inflight)
-    wish = Wish(max(demand.size, memo.goal), f"still growing to {memo.goal}")
-    if wish.size == demand.size:
-        wish = Wish(demand.size)
+    wish = Wish(max(demand.size, memo.goal))
 
     if memo.last is None:
         memo = replace(memo, last=reading, calm_since=now)
@@ -99,9 +97,8 @@ def _under_pressure(
     now, size = window.end.at, demand.size
     memo = replace(memo, calm_since=now, peak=0, keep=None)
     if demand.starting or size < min(memo.goal, demand.ceiling):
-        reason = f"{missed}; still growing to {memo.goal}" if memo.goal > size else ""
         memo = replace(memo, experience=replace(memo.experience, stage=None))
-        return Wish(max(size, memo.goal), reason), memo
+        return Wish(max(size, memo.goal)), memo
 
     room, obstacle, figures = _headroom(window, demand, settings, memo)
     if room:
@@ -116,7 +113,8 @@ def _under_pressure(
         elif size >= demand.ceiling:
             return Wish(size + 1), replace(memo, goal=size + 1)
         elif goal > size:
-            reason = f"{missed}; {demand.waiting} waiting, {figures}"
+            aim = min(goal, demand.ceiling)
+            reason = f"{missed}; {demand.waiting} waiting, {figures}; aiming for {aim}"
             return Wish(goal, reason), replace(memo, goal=goal, held_by="")
 
     if obstacle and obstacle != memo.held_by:
@@ -155,12 +153,12 @@ def _in_calm(
     needed = max(memo.peak + int(memo.peak * SHRINK_SHARE), least)
 
     if now >= memo.calm_since + cooldown:
-        # Less than a step of surplus is noise, unless it is all that is left above the minimum.
-        worthwhile = demand.size - needed >= settings.pm_scale_step or needed == least
+        # A small surplus is noise, unless it is all that is left above the minimum.
+        worthwhile = demand.size - needed > 2 * settings.pm_scale_step or needed == least
         memo = AdaptiveMemo(
             last=memo.last,
             cpus_used=memo.cpus_used,
-            experience=Experience(memo.experience.usual_seconds),
+            experience=replace(memo.experience, trial=None, plateau=None),
             calm_since=now,
             keep=needed if worthwhile else None,
             shrink_at=memo.shrink_at,

@@ -13,12 +13,14 @@ from fpm.ipc.snapshot import Histogram
 from fpm.policy.demand import Demand, Pressure
 
 UTILISATION = 0.85  # what a grown pool aims for
-BACKLOG_SECONDS = 1.5  # the time in which it aims to clear its queue
-EFFICIENT = 0.7  # the share of their usual throughput that workers must keep for quick growth
+BACKLOG_SECONDS = 1.0  # the time in which it aims to clear its queue
+EFFICIENT = 0.7  # the share of their usual speed that workers must keep for quick growth
 SAMPLE = 100  # requests that make a fair average
-TRIAL_SECONDS = 3.0  # how long a trial waits for that many
+TRIAL_SECONDS = 5.0  # how long a trial waits for that many
+FIRST_SAMPLE = 20  # a pool that has never been calm learns a request's time from this many
 FIRST_PATIENCE = 0.1
 PLATEAU_STAGE = 30.0
+PLATEAU_LIFETIME = 600.0  # a verdict can be wrong, or the database can change unseen
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,7 @@ class Trial:
 
     size: int
     request_seconds: float
+    throughput: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,15 +68,23 @@ class Plateau:
 @dataclass(frozen=True, slots=True)
 class Experience:
     usual_seconds: float = 0.0  # a request's time when the pool's own size does not slow it
+    samples: int = 0  # requests behind that average, up to SAMPLE
     stage: Reading | None = None  # since when the pool has been under pressure at this size
     patience: float = 0.0  # how long to wait for a request to finish; 0 before the first step
     trial: Trial | None = None
     plateau: Plateau | None = None
 
     def after_calm(self, window: Span) -> "Experience":
-        usual = self.usual_seconds or window.request_seconds
-        usual += (window.request_seconds - usual) * window.finished / (window.finished + SAMPLE)
-        return Experience(usual, plateau=self.plateau)
+        calm = replace(self, stage=None, patience=0.0)
+        # A pool that may be too large for its database would learn the delay that it causes.
+        return calm if self.trial or self.plateau else calm.learn(window)
+
+    def learn(self, window: Span) -> "Experience":
+        if not window.finished:
+            return self
+        samples = self.samples + window.finished
+        usual = (self.usual_seconds * self.samples + window.latency.seconds) / samples
+        return replace(self, usual_seconds=usual, samples=min(samples, SAMPLE))
 
 
 def plan_growth(
@@ -81,35 +92,42 @@ def plan_growth(
 ) -> tuple[int, str, Experience]:
     """Return the size to grow to, which may be the present one, and the figures behind it."""
     size, stepped = demand.size, demand.size + settings.pm_scale_step
+    if past.samples < FIRST_SAMPLE:
+        past = past.learn(window)
     if past.stage is None:
-        if past.patience or past.plateau:
+        if past.patience or past.trial or past.plateau:
             return size, "", replace(past, stage=window.end)
-        return stepped, f"{size} workers", replace(past, patience=FIRST_PATIENCE)
+        return stepped, f"pool size {size}", replace(past, patience=FIRST_PATIENCE)
 
     stage = Span(past.stage, window.end)
     if past.plateau:
         return size, *_watch_plateau(past.plateau, stage, past)
     if not stage.finished:
         # Long requests or a hung database: there is no telling, so each step waits twice as long.
-        if stage.seconds < past.patience or demand.occupied <= size:
+        patience = max(past.patience, past.usual_seconds, FIRST_PATIENCE)
+        if stage.seconds < patience or demand.occupied <= size:
             return size, "", past
         figures = f"none finished in {stage.seconds:.1f}s"
-        return stepped, figures, replace(past, stage=None, patience=2 * past.patience)
+        return stepped, figures, replace(past, stage=None, patience=2 * patience)
 
-    past = replace(past, usual_seconds=past.usual_seconds or stage.request_seconds)
     # Requests in progress at once; without a limit, as many as there are.
     lanes = size * demand.concurrency or max(demand.inflight, 1)
-    efficiency = stage.throughput * past.usual_seconds / lanes
+    # A short stage gets the benefit of the doubt: a count is uncertain by its square root.
+    throughput = (stage.finished + sqrt(stage.finished)) / stage.seconds
+    efficiency = throughput * past.usual_seconds / lanes
     figures = (
         f"{stage.arrival_rate:.0f} arriving and {stage.throughput:.0f} served a second "
         f"by {size} workers, {stage.request_seconds * 1000:.0f}ms each"
     )
-    if past.trial is None and efficiency >= EFFICIENT:
+    slowed = EFFICIENT * stage.request_seconds > past.usual_seconds
+    if past.trial is None and efficiency >= EFFICIENT and not slowed:
         if stage.seconds < past.usual_seconds / 2:
             return size, "", past
         goal = min(_needed(stage, demand, past), int(2 * size * min(efficiency, 1)))
         if goal <= size and demand.waiting < stage.start.waiting:
             return size, "", past  # the backlog is already clearing
+        if past.samples < FIRST_SAMPLE:
+            goal = stepped  # faster growth could slow the very requests that set the usual time
         return max(goal, stepped), figures, replace(past, stage=None, patience=FIRST_PATIENCE)
 
     # Requests are slower than usual. Double the pool once to see whether its size is the cause.
@@ -117,8 +135,9 @@ def plan_growth(
         return size, "", past
     if past.trial is None:
         goal = max(min(2 * size, demand.occupied), stepped)
-        return goal, figures, replace(past, stage=None, trial=Trial(size, stage.request_seconds))
-    return size, *_judge_trial(past.trial, stage, size, past)
+        trial = Trial(size, stage.request_seconds, stage.throughput)
+        return goal, figures, replace(past, stage=None, trial=trial)
+    return size, *_judge_trial(past.trial, stage, size, lanes, past)
 
 
 def _needed(stage: Span, demand: Demand, past: Experience) -> int:
@@ -127,11 +146,20 @@ def _needed(stage: Span, demand: Demand, past: Experience) -> int:
     return min(ceil(rate * past.usual_seconds / max(demand.concurrency, 1)), demand.occupied)
 
 
-def _judge_trial(trial: Trial, stage: Span, size: int, past: Experience) -> tuple[str, Experience]:
-    # If workers help, requests take as long as before. If not, they slow down in proportion.
-    if stage.request_seconds < trial.request_seconds * sqrt(size / trial.size):
+def _judge_trial(
+    trial: Trial, stage: Span, size: int, lanes: int, past: Experience
+) -> tuple[str, Experience]:
+    # Just after growth, counting requests understates the gain and timing them overstates it.
+    growth = size / trial.size
+    counted = stage.throughput / trial.throughput
+    timed = growth * trial.request_seconds / (stage.request_seconds or 1e-9)
+    # Their geometric mean must be at least half way, by ratio, from no gain to a full one.
+    if growth <= 1 or counted * timed >= growth:
         return "", replace(past, usual_seconds=stage.request_seconds, trial=None)
-    plateau = Plateau(trial.size, stage.throughput, stage.end.at)
+    # Keep twice the workers that this throughput usually takes, so that a recovery shows.
+    useful = size * stage.throughput * past.usual_seconds / lanes
+    keep = min(max(trial.size, int(2 * useful)), size)
+    plateau = Plateau(keep, stage.throughput, stage.end.at)
     figures = (
         f"more workers do not help: from {trial.size} to {size}, a request slowed from "
         f"{trial.request_seconds * 1000:.0f}ms to {stage.request_seconds * 1000:.0f}ms"
@@ -140,10 +168,12 @@ def _judge_trial(trial: Trial, stage: Span, size: int, past: Experience) -> tupl
 
 
 def _watch_plateau(plateau: Plateau, stage: Span, past: Experience) -> tuple[str, Experience]:
-    """Forget a plateau once throughput leaves it by more than chance explains."""
+    """Forget a plateau when it is old, or when throughput moves more than chance explains."""
     expected = plateau.throughput * stage.seconds
-    if abs(stage.finished - expected) > expected / 4 + 4 * sqrt(expected) + 4:
-        return "", Experience(past.usual_seconds, patience=FIRST_PATIENCE)
+    if abs(stage.finished - expected) > expected / 3 + 4 * sqrt(expected) + 4:
+        return "", replace(past, stage=None, patience=FIRST_PATIENCE, plateau=None)
     if stage.seconds >= PLATEAU_STAGE:
+        if stage.end.at >= plateau.found_at + PLATEAU_LIFETIME:
+            return "", replace(past, plateau=None)  # this long stage is the next trial's baseline
         past = replace(past, stage=stage.end)
     return f"more workers than {plateau.size} do not help", past

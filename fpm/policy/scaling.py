@@ -27,7 +27,7 @@ class Memo:
 class Scaling:
     grow: int
     retire: tuple[int, ...]
-    reason: str  # empty unless there is something to log
+    reason: str  # empty unless there is something new to log
     at_ceiling: bool
     recheck_at: float | None  # None while the pool is at rest
     memo: Memo
@@ -49,7 +49,7 @@ def scale(demand: Demand, settings: PoolSettings, memo: Memo, now: float) -> Sca
     wanted = max(wish.size, demand.floor)
     change = min(wanted, demand.ceiling) - demand.size
     grow = max(change, 0)
-    if settings.pm != "static" and settings.pm_max_spawn_rate:
+    if settings.pm != "static":
         grow = min(grow, max(settings.pm_max_spawn_rate - demand.starting, 0))
     retire = _least_needed(demand, -change) if change < 0 else ()
 
