@@ -159,7 +159,7 @@ CASES = [
     Case(
         "recycle-cost",
         "The CPU time of replacing a worker that imports Flask.",
-        beside(WITH_FLASK, "gunicorn", "uwsgi") | preloaded_gunicorn(WITH_FLASK),
+        beside(WITH_FLASK, "gunicorn") | preloaded_gunicorn(WITH_FLASK),
         recycle_cost,
         [faultless("fpm")],
         seconds=2,

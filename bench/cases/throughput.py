@@ -9,6 +9,10 @@ from bench.servers import Interface, Protocol, Setup
 from bench.wrk import Load
 
 KB64, MB10 = 65536, 10_000_000
+STREAM = (
+    "20 pieces of 1 KB, with no stated length. "
+    "wrk counts a body that ends by closing the connection as an error."
+)
 BASE = Load()
 FEW = Load(connections=4)  # With large bodies, requests cut off at the end would skew the count.
 
@@ -23,8 +27,8 @@ MAINSTREAM = {"wsgi": ("gunicorn", "gunicorn-gevent"), "asgi": ("gunicorn-asgi",
 def for_server(server: str, setup: Setup) -> Setup:
     """The same work, done in the way that suits this server best."""
     setup = replace(setup, server=server)
-    if server == "granian" and setup.threads == 1:
-        # Of 1 to 32 blocking threads, 8 cost the least. Its default is hundreds.
+    if server == "granian" and setup.threads == 1 and not (setup.nginx and setup.kept):
+        # Of 1 to 32 blocking threads, 8 cost the least, but 1 does on nginx's kept connections.
         setup = replace(setup, threads=8)
     if not setup.nginx or server == "fpm":
         return setup
@@ -135,11 +139,10 @@ def variations(interface: Interface) -> Iterator[Case]:
         ("varied", "Response headers that differ each time.", replace(bare, app="varied"), BASE),
         ("headers-3", "3 request headers.", bare, Load(headers=3)),
         ("headers-40", "40 request headers.", bare, Load(headers=40)),
-        ("stream", "20 pieces of 1 KB, with no stated length.", stream, BASE),
+        ("stream", STREAM, stream, BASE),
         ("access-log", "The access log goes to a file.", replace(bare, access_log=True), BASE),
         ("connections-new", "A new connection for each request.", bare, Load(kept=False)),
         ("connections-1", "One connection.", bare, Load(connections=1)),
-        ("connections-1000", "1,000 connections.", bare, Load(connections=1000)),
         ("workers-8", "8 workers, on the one core.", replace(bare, workers=8), BASE),
     ]
     bodies = [
@@ -151,6 +154,9 @@ def variations(interface: Interface) -> Iterator[Case]:
     ]
     for name, about, setup, load in plain:
         yield case(f"{interface}-{name}", about, setup, load)
+    # Longer rounds, so that making the connections counts for little.
+    many = Load(connections=1000)
+    yield case(f"{interface}-connections-1000", "1,000 connections.", bare, many, seconds=1.5)
     for name, about, setup, load in bodies:
         level = cheaper(MAINSTREAM[interface], 1)
         yield case(f"{interface}-{name}", about, setup, load, targets=[level])
