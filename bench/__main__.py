@@ -55,8 +55,8 @@ def measure(
     cases: list[Case], servers: list[str], rounds: int | None, seconds: float | None
 ) -> None:
     for pattern in servers:
-        if not any(choose_setups(case, [pattern]) for case in cases):
-            raise click.UsageError(f"None of these cases has the server {pattern!r}. See --list.")
+        if not any(choose_setups(case, [pattern]) for case in CASES):
+            raise click.UsageError(f"No case has the server {pattern!r}. See --list.")
     prepare_process()
     machine, versions = results.machine(), results.versions()
     failed = []
