@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 
-import uvloop
 from websockets.asyncio.client import connect
 
 from bench import browser, wrk
@@ -80,6 +79,6 @@ async def echo(port: int, seconds: float, connections: int = 32) -> wrk.Tally:
 
 def messages(setup: Setup, seconds: float) -> Rounds:
     with serve(setup) as site:
-        uvloop.run(echo(site.port, WARM_UP))
+        asyncio.run(echo(site.port, WARM_UP))
         while True:
-            yield cost(site, lambda: uvloop.run(echo(site.port, seconds)))
+            yield cost(site, lambda: asyncio.run(echo(site.port, seconds)))
