@@ -52,3 +52,13 @@ def describe_exit(wait_status: int) -> str:
     with contextlib.suppress(ValueError):  # real-time signals have no names
         text += f" ({signal.Signals(number).name})"
     return f"{text} and dumped core" if os.WCOREDUMP(wait_status) else text
+
+
+def own_private_memory() -> int:
+    """Bytes that this process shares with no other, or 0 where there is no /proc."""
+    try:
+        with open("/proc/self/smaps_rollup", "rb") as rollup:
+            lines = [line.split() for line in rollup if line.startswith((b"Private_", b"SwapPss"))]
+    except OSError:
+        return 0
+    return 1024 * sum(int(line[1]) for line in lines)

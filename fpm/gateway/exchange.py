@@ -1,0 +1,183 @@
+"""One request and its response: the rules that WSGI and ASGI share."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from fpm.ipc.messages import Level
+from fpm.system.logfiles import printable
+from fpm.wire.base import SMALL_BODY, Buffer
+from fpm.wire.errors import BadResponse
+from fpm.wire.request import Request
+from fpm.wire.response import NO_BODY, UNKNOWN_LENGTH, ResponseHead, plain_page
+
+Reporter = Callable[[Level, str], None]
+
+CLIENT_LEFT = 499  # nginx's status for a request that was never answered
+
+
+class ClientGone(ConnectionError):
+    """Raised into the app when its response has nowhere to go."""
+
+
+class FileSlice(NamedTuple):
+    descriptor: int
+    offset: int
+    size: int
+
+
+class Transport(Protocol):
+    """The connection, as an exchange uses it. Writing never blocks, and may raise ClientGone."""
+
+    is_gone: bool
+
+    @property
+    def backlog(self) -> int:
+        """Bytes in memory that the client has yet to take."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def write_parts(self, parts: Sequence[Buffer | FileSlice]) -> None: ...
+
+    def wait_for_room(self) -> None:
+        """Block while the backlog is larger than a worker should keep."""
+
+    def break_off(self, farewell: bytes | None) -> None:
+        """Close after these bytes or, given None, with a reset."""
+
+    def set_reading(self, wanted: bool) -> None: ...
+
+    def open_tunnel(self) -> None:
+        """From now on, treat all that arrives as body."""
+
+    def release(self, exchange: Exchange) -> None:
+        """The response is over, and the connection may go on to another request."""
+
+
+# A Struct is built in C, which costs a fifth of an __init__.
+class Exchange(Struct, eq=False):
+    request: Request
+    transport: Transport
+    began: float
+    head: ResponseHead | None = None
+    is_started: bool = False  # some of the response is on the wire
+    is_complete: bool = False  # nothing more will be
+    sent: int = 0  # bytes of body
+    failure: int = 0  # the status to record in place of the head's
+
+    @property
+    def status(self) -> int:
+        return self.failure or (self.head.code if self.head and self.is_started else CLIENT_LEFT)
+
+    def send_body(self, body: bytes, is_last: bool) -> None:
+        """Send the next piece of the body, after the head if that has not gone yet."""
+        head = self.head
+        if head is None:
+            raise BadResponse("the app gave a body before its status and headers")
+        size = len(body)
+        request = self.request
+        if not self.is_started:
+            if request.decoder is not None and not request.decoder.done:
+                request.keep_alive = False  # the rest of the body may never be read
+            if head.length == UNKNOWN_LENGTH and is_last and (size or request.method != "HEAD"):
+                head = self.head = head.with_length(size)
+            if head.length == size <= SMALL_BODY and request.method != "HEAD":
+                # The usual response, whole in one piece, takes one buffer and one write.
+                message = request.wire.message(request, head, body)
+                self.is_started = self.is_complete = True
+                self.sent = size
+                self.transport.write(message)
+                return
+        self._send_piece(head, body, is_last)
+
+    def _send_piece(self, head: ResponseHead, body: bytes, is_last: bool) -> None:
+        request = self.request
+        wire = request.wire
+        if not isinstance(body, bytes):
+            raise BadResponse(f"a body must be bytes, not {type(body).__name__}")
+        if self.is_complete:
+            if self.failure:
+                raise ClientGone
+            if body and self.has_body:
+                raise BadResponse("the body is longer than its Content-Length")
+            return
+        length = head.length if self.has_body else 0
+        if length != UNKNOWN_LENGTH and self.sent + len(body) >= length:
+            body, excess = body[: length - self.sent], body[length - self.sent :]
+            is_last = True
+        elif length != UNKNOWN_LENGTH and is_last:
+            raise BadResponse("the body is shorter than its Content-Length")
+        else:
+            excess = b""
+        parts = [] if self.is_started else wire.opening(request, head)
+        if body:
+            parts += wire.frame(request, head, body)
+        if is_last:
+            parts += wire.closing(request, head)
+        self.is_started, self.is_complete = True, is_last
+        self.sent += len(body)
+        self.transport.write_parts(parts)
+        if excess:
+            self._send_piece(head, excess, is_last)
+
+    def send_file(self, descriptor: int, offset: int) -> bool:
+        """Send a regular file as the whole body, without copying it. False if that cannot be."""
+        head, request = self.head, self.request
+        if head is None or self.is_started or not (request.wire.sends_files and self.has_body):
+            return False
+        size = os.fstat(descriptor).st_size - offset
+        if size <= SMALL_BODY or size < head.length or head.length == 0:
+            return False
+        if head.length == UNKNOWN_LENGTH:
+            head = self.head = head.with_length(size)
+        self.send_body(b"", False)
+        self.is_complete = True
+        self.sent = head.length
+        self.transport.write_parts([FileSlice(descriptor, offset, head.length)])
+        return True
+
+    @property
+    def has_body(self) -> bool:
+        return self.request.method != "HEAD" and not (self.head and self.head.length == NO_BODY)
+
+    def fail(self, status: int, reason: str = "") -> None:
+        """Answer with an error or, if it is too late for that, make the response look cut."""
+        if self.is_complete:
+            return
+        if self.transport.is_gone:
+            self.is_complete = True
+            return
+        self.failure = status
+        try:
+            if self.is_started and self.head is not None:
+                self.is_complete = True
+                self.transport.break_off(self.request.wire.breaking_off(self.request, self.head))
+            else:
+                self.head, body = plain_page(status, reason)
+                self.send_body(body, True)
+        except ClientGone:
+            self.is_complete = True
+
+    def report_error(self, report: Reporter, error: BaseException) -> None:
+        request = printable(f"{self.request.method} {self.request.target[:1024]}")
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        report("error", f'the app failed on "{request}"\n{trace}')
+
+    # What the connection and the worker tell an exchange. Only ASGI has a use for these.
+
+    def on_body(self, chunk: bytes, is_last: bool) -> None:
+        pass
+
+    def on_eof(self) -> None:
+        """The client will send nothing more, and may have left."""
+
+    def on_room(self) -> None:
+        """The backlog has gone, or the connection has."""
+
+    def on_retirement(self, code: int) -> None:
+        """The worker is going, and will not wait for an exchange that has no end."""

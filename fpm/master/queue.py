@@ -1,0 +1,277 @@
+"""The connections that a pool's workers cannot take just now.
+
+A worker passes on a connection when it retires, or when it is busy and the connection has a
+request. The master also accepts what no worker does. It parks those that are idle, and keeps
+those with a request in order, within `queue.capacity` and `queue.timeout`.
+"""
+
+import asyncio
+import select
+import socket
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from math import inf
+from time import monotonic
+
+from fpm.config.settings import PoolSettings
+from fpm.ipc import handoff
+from fpm.ipc.handoff import PATIENCE, Handoff
+from fpm.ipc.scoreboard import AVAILABLE, HELD, MASTER_ROW, QUEUED, SPOOLED, Scoreboard
+from fpm.master.feed import Feed
+from fpm.master.ledger import Ledger
+from fpm.master.replies import Replies
+from fpm.master.timer import Timer
+from fpm.system.descriptors import await_events, borrowed_socket, first_scarce_descriptor
+
+TICK = 0.005
+
+_REVIEW_INTERVAL = 0.25  # between looks for clients that have left a feed which stands still
+_LAST_CALL = 1.0
+_BATCH = 256
+_PEEK = 16 * 1024
+
+
+class Queue:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        scoreboard: Scoreboard,
+        ledger: Ledger,
+        replies: Replies,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.settings = settings
+        self.closed_reason = ""  # if set, why every request is refused
+        self.feed = Feed()
+        self._returns, self.returns_inlet = handoff.open_conveyor()
+        self._scoreboard = scoreboard
+        self._cells = scoreboard.row(MASTER_ROW).cells
+        self._ledger = ledger
+        self._replies = replies
+        self._on_change = on_change
+        self._behind_feed: OrderedDict[int, Handoff] = OrderedDict()
+        self._parked: dict[int, Handoff] = {}
+        self._spooled = 0
+        self._park_until = inf
+        self._seen_at = self._moved_at = self._reviewed_at = 0.0
+        self._scarce_descriptor = first_scarce_descriptor()
+        self._ticker = Timer(self._tick)
+        self._sweeper = Timer(self._sweep_parked)
+        self._epoll = select.epoll()
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._epoll, self._on_client_events)
+        loop.add_reader(self._returns, self.refresh)
+
+    @property
+    def depth(self) -> int:
+        return len(self.feed) + len(self._behind_feed)
+
+    @property
+    def held(self) -> int:
+        return self.depth + len(self._parked)
+
+    def oldest_wait(self, now: float) -> float:
+        return now - (self.feed.oldest_since or now)
+
+    def admit(self, arrivals: Iterable[Handoff]) -> None:
+        self._note_taken(self.feed.taken())
+        for arrival in arrivals:
+            self._admit(arrival)
+        self._publish()
+
+    def refresh(self) -> None:
+        """Catch up with what workers have passed on and taken."""
+        arrivals = (handoff.receive(self._returns) for _ in range(_BATCH))
+        self.admit(iter(lambda: next(arrivals, None), None))
+
+    def _admit(self, arrival: Handoff) -> None:
+        parcel = arrival.parcel
+        if parcel.awaits_page:
+            self._replies.serve_page(arrival)
+        elif parcel.awaits_worker:
+            self._enqueue(arrival)
+        else:
+            self._look_at(arrival)
+
+    def _look_at(self, arrival: Handoff) -> None:
+        """Queue a connection if its client has sent something, and otherwise park it."""
+        parcel = arrival.parcel
+        try:
+            with borrowed_socket(arrival.connection) as sock:
+                data = sock.recv(_PEEK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            self._park(arrival)
+            return
+        except OSError:
+            data = b""
+        if not data:
+            arrival.close()
+        elif not parcel.decoder and self._replies.asks_for_page(parcel, parcel.data + data):
+            self._replies.serve_page(arrival)
+        else:
+            parcel.since = max(parcel.since, monotonic() - TICK)
+            self._enqueue(arrival)
+
+    def _park(self, arrival: Handoff) -> None:
+        parcel = arrival.parcel
+        if arrival.connection >= self._scarce_descriptor:
+            parcel.since = monotonic()
+            self._enqueue(arrival)  # a worker may have room for it
+            return
+        if not parcel.decoder:
+            parcel.deadline = min(self._park_until, parcel.deadline)
+        self._hold(self._parked, arrival, select.EPOLLIN)
+        self._sweeper.bring_forward(parcel.deadline)
+
+    def _enqueue(self, arrival: Handoff) -> None:
+        capacity = self.settings.queue_capacity or inf
+        if self.closed_reason:
+            self._refuse(arrival, 503, self.closed_reason)
+        elif self.depth >= capacity and self.depth >= capacity + self._free_workers():
+            self._refuse(arrival, 503, "the queue is full")
+        elif self._behind_feed or not self.feed.put(arrival):
+            if arrival.connection >= self._scarce_descriptor:
+                self._refuse(arrival, 503, "the queue is out of file descriptors")
+            else:
+                self._hold(self._behind_feed, arrival, arrival.parcel.departure_events)
+
+    def _refuse(self, arrival: Handoff, status: int, reason: str) -> None:
+        self._ledger.note_refusal(status, reason)
+        self._replies.refuse(arrival, status, reason)
+
+    def _hold(self, place: dict[int, Handoff], arrival: Handoff, events: int) -> None:
+        try:
+            self._epoll.register(arrival.connection, events)
+        except OSError:  # a worker passed on something that is no socket
+            arrival.close()
+            return
+        place[arrival.connection] = arrival
+        self._spooled += arrival.parcel.body_size
+
+    def _let_go(self, place: dict[int, Handoff], descriptor: int) -> Handoff:
+        self._epoll.unregister(descriptor)
+        arrival = place.pop(descriptor)
+        self._spooled -= arrival.parcel.body_size
+        return arrival
+
+    def _on_client_events(self) -> None:
+        self._note_taken(self.feed.taken())
+        for descriptor, _ in self._epoll.poll(0, _BATCH):
+            if descriptor in self._parked:
+                self._look_at(self._let_go(self._parked, descriptor))
+            elif descriptor in self._behind_feed:
+                self._let_go(self._behind_feed, descriptor).close()  # the client has left
+        self._publish()
+
+    def _tick(self) -> None:
+        now = monotonic()
+        self._note_taken(self.feed.taken())
+        self._seen_at = now
+        self._expire(now)
+        is_stranded = now - self._moved_at >= TICK and self._free_workers()
+        if is_stranded or now - max(self._moved_at, self._reviewed_at) > _REVIEW_INTERVAL:
+            self._review_feed(now)
+        while self._behind_feed and len(self.feed) < self.feed.capacity:
+            arrival = self._let_go(self._behind_feed, next(iter(self._behind_feed)))
+            if not self.feed.put(arrival):
+                self._hold_in_front(arrival)
+                break
+        self._ledger.note_depth(self.depth)
+        self._publish()
+
+    def _hold_in_front(self, arrival: Handoff) -> None:
+        self._hold(self._behind_feed, arrival, arrival.parcel.departure_events)
+        if arrival.connection in self._behind_feed:
+            self._behind_feed.move_to_end(arrival.connection, last=False)
+
+    def _expire(self, now: float) -> None:
+        cutoff = inf if self.closed_reason else now - (self.settings.queue_timeout or inf)
+        while (since := self.feed.oldest_since) is not None and since < cutoff:
+            if (arrival := self._take_back()) is None:
+                break
+            if arrival.parcel.since >= cutoff:
+                self._hold_in_front(arrival)  # a worker took the one that was meant
+                break
+            self._time_out(arrival, now)
+        while self._behind_feed and next(iter(self._behind_feed.values())).parcel.since < cutoff:
+            self._time_out(self._let_go(self._behind_feed, next(iter(self._behind_feed))), now)
+
+    def _time_out(self, arrival: Handoff, now: float) -> None:
+        self._ledger.note_wait(now - arrival.parcel.since)
+        if self.closed_reason:
+            self._refuse(arrival, 503, self.closed_reason)
+        else:
+            self._refuse(arrival, 504, "no worker became free within queue.timeout")
+
+    def _review_feed(self, now: float) -> None:
+        """Send the feed round once, less those whose clients have left.
+
+        That also wakes a free worker, if the first wake-up went to one that then got busy.
+        """
+        self._reviewed_at = now
+        for _ in range(len(self.feed)):
+            if (arrival := self._take_back()) is None:
+                break
+            has_waited = now - arrival.parcel.since > PATIENCE
+            if has_waited and await_events(arrival.connection, arrival.parcel.departure_events):
+                arrival.close()
+            elif not self.feed.put(arrival):
+                self._hold_in_front(arrival)
+
+    def _take_back(self) -> Handoff | None:
+        arrival, taken = self.feed.take_back()
+        self._note_taken(taken)
+        return arrival
+
+    def _note_taken(self, taken: Iterable[float]) -> None:
+        for since in taken:
+            self._moved_at = monotonic()
+            # One that no tick saw in the queue went straight to a free worker.
+            if since < self._seen_at:
+                self._ledger.note_wait(self._moved_at - since)
+
+    def _free_workers(self) -> int:
+        return sum(1 for flag in self._scoreboard.column(AVAILABLE) if flag)
+
+    def _publish(self) -> None:
+        self._cells[QUEUED] = self.depth
+        self._cells[HELD] = self.held
+        self._cells[SPOOLED] = self._spooled
+        if self.depth:
+            self._ticker.bring_forward(monotonic() + TICK)
+        self._on_change()
+
+    def _sweep_parked(self) -> None:
+        now = monotonic()
+        for descriptor, arrival in list(self._parked.items()):
+            if not arrival.parcel.deadline > now and not await_events(descriptor, select.POLLIN):
+                self._let_go(self._parked, descriptor)
+                if arrival.parcel.data or arrival.file is not None:
+                    self._replies.refuse(arrival, 408, "the request took too long to arrive")
+                else:
+                    arrival.close()
+        soonest = min((arrival.parcel.deadline for arrival in self._parked.values()), default=inf)
+        self._sweeper.set(max(now + 0.1, soonest))
+        self._publish()
+
+    def give_last_call(self) -> None:
+        """At a stop, idle connections get a moment to send one more request."""
+        self._park_until = monotonic() + _LAST_CALL
+        for arrival in self._parked.values():
+            if not arrival.parcel.decoder:
+                arrival.parcel.deadline = min(self._park_until, arrival.parcel.deadline)
+        self._sweeper.bring_forward(self._park_until)
+
+    def close(self) -> None:
+        self.closed_reason = "the server has stopped"
+        self.refresh()
+        self._expire(monotonic())
+        for descriptor in list(self._parked):
+            self._let_go(self._parked, descriptor).close()
+        self._ticker.cancel()
+        self._sweeper.cancel()
+        loop = asyncio.get_running_loop()
+        loop.remove_reader(self._epoll)
+        loop.remove_reader(self._returns)
+        for owned in (self._epoll, self._returns, self.returns_inlet, self.feed):
+            owned.close()

@@ -1,0 +1,126 @@
+"""Asking the scaling policy how large a pool should be, and carrying out its answer."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from fpm.ipc.messages import ACTIVE_INTERVAL
+from fpm.ipc.scoreboard import ENDED_AT, INFLIGHT, ROWS
+from fpm.master.queue import TICK
+from fpm.master.timer import Timer
+from fpm.policy.scaling import Demand, Memo, Pressure, scale
+from fpm.policy.sizing import default_workers
+from fpm.system import resources, usage
+
+if TYPE_CHECKING:
+    from fpm.master.pool import Pool
+    from fpm.master.worker_process import WorkerProcess
+
+MOST_WORKERS = ROWS // 2 - 1  # each may have a draining worker beside it
+
+_BUSY_INTERVAL = 0.05
+_PRESSURE_INTERVAL = 0.05
+_MEMORY_INTERVAL = 5.0
+
+
+class Scaler:
+    def __init__(self, pool: Pool) -> None:
+        self.chosen_size: int | None = None  # by `fpm scale`, TTIN or TTOU
+        self._pool = pool
+        self._default_size = 0
+        self._memo = Memo()
+        self._timer = Timer(pool.reconcile)
+        self._is_at_ceiling = False
+        self._ran_at = self._active_until = 0.0
+        self._pressure: Pressure | None = None
+        self._pressure_at = self._memory_at = -inf
+        self._worker_memory = 0
+
+    @property
+    def max_children(self) -> int:
+        settings = self._pool.settings
+        if settings.pm == "static":
+            return self.chosen_size or settings.pm_max_children or self._default_size or 1
+        return max(settings.pm_max_children, self.chosen_size or 0)
+
+    def choose_default_size(self, first: WorkerProcess, interface: str) -> None:
+        """A pool that names no size gets one once its first worker can be measured."""
+        if not self._pool.settings.pm_max_children and not self._default_size:
+            memory = usage.private_memory(first.pid) or 0
+            cpus, free = resources.cpu_count(), resources.available_memory()
+            self._default_size, reason = default_workers(interface, cpus, free, memory)
+            self._pool.log.notice("%d worker(s) by default: %s", self._default_size, reason)
+
+    def note_activity(self) -> None:
+        if self._pool.settings.pm != "static":
+            self._active_until = monotonic() + ACTIVE_INTERVAL + 2 * _BUSY_INTERVAL
+            self._timer.bring_forward(self._ran_at + TICK)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def run(self, now: float) -> None:
+        pool = self._pool
+        self._ran_at = now
+        demand = self._demand(now)
+        decision = scale(demand, pool.settings, self._memo, now)
+        self._memo = decision.memo
+        if decision.at_ceiling and not self._is_at_ceiling:
+            pool.ledger.ceiling_reached += 1
+            limit = "pm.max_children" if demand.ceiling == self.max_children else "process.max"
+            pool.log.warning("the pool has reached %s (%d); consider raising it", limit, demand.ceiling)
+        self._is_at_ceiling = decision.at_ceiling
+        if decision.reason and pool.has_started:
+            size = demand.size + decision.grow - len(decision.retire)
+            text = f"{demand.size} -> {size} workers: {decision.reason}"
+            is_routine = pool.settings.pm in ("dynamic", "ondemand")
+            (pool.log.info if is_routine else pool.log.notice)("%s", text)
+            pool.ledger.event("scale", text)
+        for _ in range(decision.grow):
+            pool.add_slot()
+        for number in decision.retire:
+            pool.remove_slot(number, decision.reason)
+        is_busy = pool.settings.pm != "static" and (demand.inflight or now < self._active_until)
+        self._timer.set(min(decision.recheck_at or inf, now + _BUSY_INTERVAL if is_busy else inf))
+
+    def _demand(self, now: float) -> Demand:
+        pool = self._pool
+        settings = pool.settings
+        serving = pool.serving()
+        inflight = {worker: int(worker.row.read(INFLIGHT)) for worker in serving}
+        pool.note_busy(sum(map(bool, inflight.values())))
+        return Demand(
+            size=len(pool.slots),
+            starting=len(pool.slots) - len(serving),
+            idle={w.slot: w.row.read(ENDED_AT) for w, count in inflight.items() if not count},
+            draining=len(pool.draining()),
+            waiting=pool.queue.depth,
+            concurrency=pool.concurrency,
+            inflight=sum(inflight.values()),
+            floor=self.max_children if settings.pm == "static" else self.chosen_size or 0,
+            ceiling=min(self.max_children, pool.site.room_for(pool), MOST_WORKERS),
+            pressure=self._measure_pressure(now, serving) if settings.pm == "adaptive" else None,
+            slots=pool.slots.keys(),
+        )
+
+    def _measure_pressure(self, now: float, serving: list[WorkerProcess]) -> Pressure:
+        if serving and now - self._memory_at > _MEMORY_INTERVAL:
+            self._memory_at = now
+            self._worker_memory = usage.private_memory(serving[0].pid) or 0
+        if self._pressure is None or now - self._pressure_at >= _PRESSURE_INTERVAL:
+            pool = self._pool
+            self._pressure_at = now
+            self._pressure = Pressure(
+                queue_wait=deepcopy(pool.ledger.queue_wait),
+                latency=pool.tally().latency,
+                refused=pool.ledger.rejected + pool.ledger.queue_timeouts,
+                cpu_seconds=resources.cpu_seconds_used(),
+                oldest_wait=pool.queue.oldest_wait(now),
+                cpus=resources.cpu_count(),
+                available_memory=resources.available_memory(),
+                worker_memory=self._worker_memory,
+            )
+        return self._pressure

@@ -1,0 +1,90 @@
+"""Whose word counts about a request's client and scheme."""
+
+import ipaddress
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from fpm.wire.request import Origin, Request
+
+FORWARDED_FOR = b"x-forwarded-for"
+FORWARDED_PROTO = b"x-forwarded-proto"
+
+_SCHEMES = {b"http": "http", b"https": "https", b"ws": "http", b"wss": "https"}
+
+
+@lru_cache(maxsize=1024)
+def _parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+class Networks:
+    """A set of peers, given as networks, `unix` or `*`. A peer with no host is on a unix socket."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        entries = set(entries)
+        self.is_everyone = "*" in entries
+        self._has_unix = "unix" in entries
+        self._networks = [ipaddress.ip_network(e, strict=False) for e in entries - {"*", "unix"}]
+        self.holds: Callable[[str], bool] = lru_cache(maxsize=1024)(self._holds)
+
+    def _holds(self, host: str) -> bool:
+        if self.is_everyone or not host:
+            return self.is_everyone or self._has_unix
+        address = _parse_ip(host)
+        return address is not None and any(address in network for network in self._networks)
+
+
+class Forwarding:
+    def __init__(
+        self,
+        trusted_proxies: Iterable[str],
+        scheme_proxies: Iterable[str],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._proxies = Networks(trusted_proxies)
+        self._scheme_proxies = Networks([*trusted_proxies, *scheme_proxies])
+        self._warn: Callable[[str], None] | None = warn
+
+    def true_origin(self, request: Request) -> Origin:
+        origin = request.origin
+        peer = origin.client_host
+        if (proto := request.header(FORWARDED_PROTO)) is not None:
+            if not self._scheme_proxies.holds(peer):
+                self._ignored("X-Forwarded-Proto", peer)
+            elif scheme := _SCHEMES.get(proto.rpartition(b",")[2].strip().lower()):
+                origin = replace(origin, scheme=scheme)
+        if (hops := request.header(FORWARDED_FOR)) is not None:
+            if not self._proxies.holds(peer):
+                self._ignored("X-Forwarded-For", peer)
+            elif client := self._client(hops.decode("latin-1")):
+                origin = replace(origin, client_host=client, client_port="0")
+        return origin
+
+    def _client(self, hops: str) -> str:
+        """Read from the right, since the client can write whatever it likes on the left."""
+        client = ""
+        for hop in reversed(hops.split(",")):
+            host = _without_port(hop.strip())
+            if _parse_ip(host) is None:
+                break
+            client = host
+            if self._proxies.is_everyone or not self._proxies.holds(host):
+                break
+        return client
+
+    def _ignored(self, header: str, peer: str) -> None:
+        if self._warn is not None:
+            self._warn(f"ignoring {header} from a peer that is not in trusted_proxies ({peer or 'unix'})")
+            self._warn = None
+
+
+def _without_port(hop: str) -> str:
+    if hop.startswith("["):
+        return hop[1:].partition("]")[0]
+    return hop.partition(":")[0] if hop.count(":") == 1 else hop

@@ -1,0 +1,30 @@
+"""A pool's wire protocols, and which of them a connection speaks."""
+
+from collections.abc import Callable
+
+from fpm.config.settings import PoolSettings
+from fpm.wire.base import Wire
+from fpm.wire.fastcgi import VERSION, FastCgi
+from fpm.wire.http import Http
+from fpm.wire.uwsgi import Uwsgi
+
+
+class Protocols:
+    def __init__(self, settings: PoolSettings, warn: Callable[[str], None]) -> None:
+        self._http = Http(settings, warn)
+        self._fastcgi = FastCgi(settings)
+        self._by_name = {wire.name: wire for wire in (self._http, self._fastcgi, Uwsgi(settings))}
+        self._warn: Callable[[str], None] | None = warn
+
+    def choose(self, protocol: str, data: bytes) -> Wire:
+        """The wire for a listener's protocol, given a connection's first bytes."""
+        looks_like_fastcgi = data[0] == VERSION
+        if protocol == "auto":
+            return self._fastcgi if looks_like_fastcgi else self._http
+        if looks_like_fastcgi and protocol == "http" and self._warn is not None:
+            self._warn(
+                "refused FastCGI on a listener that serves HTTP alone; if only the proxy can "
+                "reach it, set listen.protocol = fastcgi or begin its address with fastcgi://"
+            )
+            self._warn = None
+        return self._by_name[protocol]

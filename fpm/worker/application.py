@@ -1,0 +1,70 @@
+"""The app and its hooks, loaded by the template or else by each worker."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from fpm.config.settings import PoolSettings
+from fpm.gateway.exchange import Reporter
+from fpm.gateway.loading import LoadError, app_traceback, detect_interface, load
+from fpm.gateway.warmup import warm_up_wsgi
+from fpm.ipc.messages import Interface
+
+
+@dataclass
+class Application:
+    callable: Callable[..., Any]
+    interface: Interface
+    is_warm: bool = False
+
+    @classmethod
+    def load(cls, settings: PoolSettings) -> "Application":
+        app = load(settings.app)
+        interface = settings.interface
+        if interface == "auto":
+            interface = detect_interface(app, settings.app)
+        if interface == "asgi":
+            import_module("fpm.worker.asgi_life")  # before the fork, so that workers share it
+        return cls(app, interface)
+
+    def warm_up(self, settings: PoolSettings, report: Reporter) -> None:
+        """An ASGI app is warmed up later, since it needs its lifespan."""
+        if self.interface == "wsgi" and not self.is_warm:
+            warm_up_wsgi(self.callable, settings, report)
+            self.is_warm = True
+
+
+def extend_import_path(settings: PoolSettings) -> None:
+    sys.path[:0] = [os.getcwd(), *settings.pythonpath]
+
+
+def run_hook(directive: str, spec: str, *arguments: object) -> None:
+    if not spec:
+        return
+    hook = load_hook(directive, spec)
+    try:
+        hook(*arguments)
+    except BaseException as error:
+        raise LoadError(f"{directive} failed\n{app_traceback(error)}") from None
+
+
+def load_hook(directive: str, spec: str) -> Callable[..., Any]:
+    try:
+        return load(spec)
+    except LoadError as error:
+        raise LoadError(f"{directive}: {error}") from None
+
+
+def check_hooks(settings: PoolSettings) -> None:
+    """Import them now, so that a wrong name fails the start and not the first recycle."""
+    hooks = {
+        "hook.after_fork": settings.hook_after_fork,
+        "hook.before_exit": settings.hook_before_exit,
+        "hook.child_exit": settings.hook_child_exit,
+    }
+    for directive, spec in hooks.items():
+        if spec:
+            load_hook(directive, spec)

@@ -1,0 +1,172 @@
+"""A client's socket: its place in epoll, and writing to it without blocking.
+
+Whichever thread runs the app writes straight to the socket. All else needs the worker's baton.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from select import EPOLLIN, EPOLLOUT, POLLOUT
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from fpm.gateway.exchange import ClientGone, FileSlice
+from fpm.system.descriptors import await_events, reset_on_close, void
+from fpm.wire.base import Buffer
+from fpm.worker.outbox import Outbox, unsent
+
+if TYPE_CHECKING:
+    from fpm.worker.switchboard import Switchboard
+
+UNWATCHED = -1
+
+_BACKLOG_PER_RESPONSE = 4 * 1024 * 1024
+_BACKLOG_PER_WORKER = 64 * 1024 * 1024
+_MAX_DIRECT_BUFFERS = 256
+
+
+class Stream:
+    # Class attributes are the defaults, so that a new connection sets only what it must.
+    fd: int
+    board: Switchboard
+    outbox: Outbox | None = None
+    interest = UNWATCHED
+    is_reading = True
+    has_eof = False
+    is_gone = False
+    is_awaiting_room = False
+
+    def on_flushed(self) -> None:
+        raise NotImplementedError
+
+    def lose(self) -> None:
+        """The connection has failed."""
+        raise NotImplementedError
+
+    def watch(self) -> None:
+        """Bring epoll up to date. One that is served and closed at once never costs a call."""
+        interest = EPOLLIN if self.is_reading and not self.has_eof else 0
+        if self.outbox is not None:
+            interest |= EPOLLOUT
+        if interest != self.interest and not self.is_gone:
+            epoll = self.board.epoll
+            (epoll.register if self.interest == UNWATCHED else epoll.modify)(self.fd, interest)
+            self.interest = interest
+
+    def unwatch(self) -> None:
+        # A registration follows the open file, which can outlive this descriptor.
+        if self.interest != UNWATCHED:
+            self.board.epoll.unregister(self.fd)
+            self.interest = UNWATCHED
+
+    def sever(self) -> None:
+        """Close the socket under an app that may still write to it."""
+        if not self.is_gone:
+            if self.outbox is not None:
+                reset_on_close(self.fd)
+            self.detach()
+            void(self.fd)
+
+    def detach(self) -> None:
+        self.is_gone = True
+        self.unwatch()
+        self.board.forget(self)
+        if self.outbox is not None:
+            self.outbox.discard()
+            self._drop_outbox()
+
+    @property
+    def backlog(self) -> int:
+        outbox = self.outbox
+        return outbox.size if outbox is not None else 0
+
+    def write(self, data: bytes) -> None:
+        sent = 0
+        if self.outbox is None:
+            try:
+                sent = os.write(self.fd, data)
+                if sent == len(data):
+                    return
+            except OSError as error:
+                self._check_write_error(error)
+        self._keep([memoryview(data)[sent:]])
+
+    def write_parts(self, parts: Sequence[Buffer | FileSlice]) -> None:
+        if not parts:
+            return
+        is_direct = len(parts) <= _MAX_DIRECT_BUFFERS and not isinstance(parts[0], FileSlice)
+        if self.outbox is None and is_direct:
+            buffers = cast(list[Buffer], parts)
+            try:
+                parts = unsent(buffers, os.writev(self.fd, buffers))
+            except OSError as error:
+                self._check_write_error(error)
+        if parts:
+            self._keep(parts)
+
+    def _check_write_error(self, error: OSError) -> None:
+        if not isinstance(error, BlockingIOError):
+            with self.board.baton:
+                self.lose()
+            raise ClientGone from None
+
+    def _keep(self, parts: Sequence[Buffer | FileSlice]) -> None:
+        with self.board.baton:
+            if self.is_gone:
+                raise ClientGone
+            if self.outbox is None:
+                outbox = Outbox()
+                outbox.add(parts)
+                outbox.deadline = monotonic() + self.board.write_limit
+                self.outbox = outbox
+                self.board.sending.add(self)
+                self.watch()
+            else:
+                self.outbox.add(parts)
+
+    def flush(self) -> None:
+        outbox = self.outbox
+        if outbox is None:
+            return
+        try:
+            if outbox.parts and outbox.flush(self.fd):
+                outbox.deadline = monotonic() + self.board.write_limit
+        except OSError:
+            self.lose()
+            return
+        if not outbox.parts:
+            self._drop_outbox()
+            self.watch()
+            self.on_flushed()
+
+    def _drop_outbox(self) -> None:
+        self.outbox = None
+        self.board.sending.discard(self)
+
+    def wait_for_room(self, limit: int = _BACKLOG_PER_RESPONSE) -> None:
+        while (outbox := self.outbox) is not None:
+            with self.board.baton:
+                self.flush()
+                if monotonic() > outbox.deadline:
+                    self.lose()
+                held = sum(stream.backlog for stream in self.board.sending)
+                self.is_awaiting_room = self.backlog > (limit if held < _BACKLOG_PER_WORKER else 0)
+            if not self.is_awaiting_room:
+                break
+            await_events(self.fd, POLLOUT, 0.25)
+        self.is_awaiting_room = False
+        if self.is_gone:
+            raise ClientGone
+
+    def leave_to_finish(self) -> None:
+        """The app is done. Block only if the worker holds too much for slow clients already."""
+        try:
+            self.wait_for_room(_BACKLOG_PER_WORKER)
+        except ClientGone:
+            return
+
+    def set_reading(self, wanted: bool) -> None:
+        with self.board.baton:
+            self.is_reading = wanted
+            self.watch()
