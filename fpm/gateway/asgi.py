@@ -137,4 +137,6 @@ class AsgiExchange(Conversation, eq=False):
             raise BadResponse("the app returned before its response was complete")
         self.is_complete = True
         head = self.head if self.is_started else None
-        self.transport.break_off(self.request.wire.breaking_off(self.request, head) if head else b"")
+        self.transport.break_off(
+            self.request.wire.breaking_off(self.request, head) if head else b""
+        )

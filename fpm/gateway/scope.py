@@ -31,7 +31,9 @@ def make_scope(request: Request, state: dict[str, Any]) -> Scope:
         "raw_path": request.target.partition("?")[0].encode("latin-1"),
         "query_string": request.query.encode("latin-1"),
         "headers": request.layout.header_pairs(request.values),
-        "client": (origin.client_host, _port(origin.client_port) or 0) if origin.client_host else None,
+        "client": (origin.client_host, _port(origin.client_port) or 0)
+        if origin.client_host
+        else None,
         "server": (origin.server_host, _port(origin.server_port)),
         "state": state.copy(),
         "extensions": {"http.response.pathsend": {}},

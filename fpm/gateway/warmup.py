@@ -54,11 +54,15 @@ def warm_up_wsgi(app: WsgiApp, settings: PoolSettings, report: Reporter) -> None
         rehearsal.judge(exchange, report)
 
 
-async def warm_up_asgi(app: AsgiApp, state: Scope, settings: PoolSettings, report: Reporter) -> None:
+async def warm_up_asgi(
+    app: AsgiApp, state: Scope, settings: PoolSettings, report: Reporter
+) -> None:
     for url in settings.warmup:
         rehearsal = _Rehearsal(url, settings)
         exchange = AsgiExchange(rehearsal.request, rehearsal, 0.0)
-        await exchange.run(app, make_scope(rehearsal.request, state), rehearsal.report, lambda _: None)
+        await exchange.run(
+            app, make_scope(rehearsal.request, state), rehearsal.report, lambda _: None
+        )
         rehearsal.judge(exchange, report)
 
 
@@ -66,7 +70,8 @@ def _request_for(url: str, settings: PoolSettings) -> Request:
     parts = urlsplit(url)
     scheme = parts.scheme or "http"
     target = quote(f"{parts.path or '/'}?{parts.query}".removesuffix("?"), safe="!$%&'()*+,/:;=?@")
-    head = f"GET {target} HTTP/1.1\r\nHost: {parts.netloc or 'localhost'}\r\nUser-Agent: fpm-warmup\r\n\r\n"
+    host = parts.netloc or "localhost"
+    head = f"GET {target} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: fpm-warmup\r\n\r\n"
     origin = Origin("127.0.0.1", "0", "", "", scheme)
     try:
         request = Http(settings, lambda _: None).parse(head.encode(), origin)

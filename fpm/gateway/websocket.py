@@ -160,7 +160,11 @@ class WebSocketExchange(AsgiExchange, eq=False):
             self._protocol.fail(CloseCode.INVALID_DATA, "the text is not UTF-8")
             self._flush()
             return
-        event = {"type": "websocket.receive", "text": text, "bytes": None if self._is_text else bytes(data)}
+        event = {
+            "type": "websocket.receive",
+            "text": text,
+            "bytes": None if self._is_text else bytes(data),
+        }
         size = len(data) + _MESSAGE_OVERHEAD
         self._events.append((event, size))
         self._buffered += size
@@ -182,7 +186,9 @@ class WebSocketExchange(AsgiExchange, eq=False):
                 await self.pace()
                 return
             if kind == "websocket.close":
-                self._close(event.get("code") or CloseCode.NORMAL_CLOSURE, event.get("reason") or "")
+                self._close(
+                    event.get("code") or CloseCode.NORMAL_CLOSURE, event.get("reason") or ""
+                )
                 return
         elif self.has_eof or self.failure:
             raise ClientGone
@@ -200,7 +206,9 @@ class WebSocketExchange(AsgiExchange, eq=False):
 
     def _accept(self, event: Event) -> None:
         assert self._answer is not None
-        fields = [(name.encode(), value.encode()) for name, value in self._answer.headers.raw_items()]
+        fields = [
+            (name.encode(), value.encode()) for name, value in self._answer.headers.raw_items()
+        ]
         if subprotocol := event.get("subprotocol"):
             fields.append((b"Sec-WebSocket-Protocol", subprotocol.encode()))
         fields += [(bytes(name), value) for name, value in event.get("headers") or ()]

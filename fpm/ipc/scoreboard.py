@@ -63,7 +63,11 @@ class Scoreboard:
 
     def column(self, cell: int) -> list[float]:
         """One cell of every row in use, the master's first."""
-        return self._cells[cell : int(self._cells[ROWS_USED]) * _CELLS : _CELLS].tolist()  # type: ignore[return-value]
+        end = int(_sane(self._cells[ROWS_USED])) * _CELLS
+        return cast("list[float]", self._cells[cell:end:_CELLS].tolist())
+
+    def close(self) -> None:
+        os.close(self.descriptor)
 
 
 @dataclass

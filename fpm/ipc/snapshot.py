@@ -9,6 +9,7 @@ from msgspec import Struct, field
 BUCKET_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0)
 STATUS_CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
 
+PoolState = Literal["starting", "serving", "reloading", "failing", "stopping"]
 WorkerState = Literal["starting", "idle", "busy"]
 
 
@@ -71,7 +72,7 @@ class PoolSnapshot(Struct, kw_only=True):
     interface: str  # "wsgi" or "asgi"; empty until the app has loaded
     process_manager: str
     listen: list[str]
-    state: Literal["starting", "serving", "reloading", "failing", "stopping"]
+    state: PoolState
     generation: int
     started_at: float  # Unix time
     max_children: int

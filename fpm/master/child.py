@@ -17,7 +17,12 @@ from fpm.master.logs.child_output import ChildOutput
 from fpm.master.logs.error_log import NOTICE, pool_log
 from fpm.master.timer import Timer
 
-_LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "notice": NOTICE, "info": logging.INFO}
+_LEVELS = {
+    "error": logging.ERROR,
+    "warning": logging.WARNING,
+    "notice": NOTICE,
+    "info": logging.INFO,
+}
 _MESSAGES_PER_TURN = 64
 
 

@@ -78,7 +78,11 @@ class Doorman:
         served = sum(self._scoreboard.column(SERVED)[1:])
         is_brisk = served - self._served > max((now - self._ticked_at) * _BRISK_RATE, 2)
         self._served, self._ticked_at = served, now
-        waiting = [door for door in self.doors if await_events(door.listener.socket.fileno(), select.POLLIN)]
+        waiting = [
+            door
+            for door in self.doors
+            if await_events(door.listener.socket.fileno(), select.POLLIN)
+        ]
         self._standing_since = min(self._standing_since, now) if waiting else inf
         delay = _BRISK_TICK if is_brisk else TICK
         if not is_brisk or now - self._standing_since >= _BRISK_PATIENCE:
@@ -98,7 +102,9 @@ class Doorman:
         else:
             self._arm(True)
 
-    def _arrivals(self, door: Door, entrance: Entrance, accepted: Iterable[int]) -> Iterator[Handoff]:
+    def _arrivals(
+        self, door: Door, entrance: Entrance, accepted: Iterable[int]
+    ) -> Iterator[Handoff]:
         endpoint = door.endpoint
         for descriptor in accepted:
             origin = None

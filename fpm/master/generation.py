@@ -24,6 +24,7 @@ class Template(Child):
         assert self.output is not None
         self.is_loaded = self.was_loaded = False
         self.unshareable: Unshareable | None = None
+        self.workers: set[Child] = set()
         self._generation = generation
         try:
             pid = launch(settings, self.far_end.fileno(), self.output.stdout, self.output.stderr)
@@ -33,18 +34,27 @@ class Template(Child):
         self.know_pid(pid)
         self.release_far_ends()
         is_dumpable = settings.process_dumpable or identity_of(settings).uid == os.geteuid()
-        self.channel.tell(Load(settings, generation.preparation, generation.stop_timeout, is_dumpable))
+        self.channel.tell(
+            Load(settings, generation.preparation, generation.stop_timeout, is_dumpable)
+        )
 
     def on_message(self, delivery: Delivery) -> None:
         match delivery.message:
             case Loaded() if not self.was_loaded:
                 self.is_loaded = self.was_loaded = True
                 self.kill_at(inf, "")
-                self._generation.on_change()
+                self._generation.on_template_loaded()
             case Unshareable() as unshareable:
                 self.unshareable = unshareable
             case Exited(pid, wait_status):
-                self._generation.on_worker_exit(pid, wait_status)
+                self._note_exit(pid, wait_status)
+
+    def _note_exit(self, pid: int, wait_status: int) -> None:
+        for worker in list(self.workers):
+            if not worker.pid:
+                worker.read_messages()  # its first may not have been read yet
+            if worker.pid == pid:
+                worker.end(wait_status)
 
     def on_silence(self) -> None:
         self.is_loaded = False
@@ -70,14 +80,12 @@ class Generation:
         stop_timeout: float,
         reaper: Reaper,
         on_change: Callable[[], None],
-        on_worker_exit: Callable[[int, int], None] = lambda pid, status: None,
     ) -> None:
         self.number = number
         self.settings = pin_paths(settings)
         self.stop_timeout = stop_timeout
         self.reaper = reaper
         self.on_change = on_change
-        self.on_worker_exit = on_worker_exit
         self.preparation: Preparation = "nothing" if settings.preload == "no" else "warm up"
         self.template: Template | None = None
         self.backoff = Backoff()
@@ -116,6 +124,11 @@ class Generation:
         self.backoff = self.backoff.after_failed_start(self.settings, monotonic())
         self.fail(text)
 
+    def on_template_loaded(self) -> None:
+        if self.is_proven:
+            self.failure = ""
+        self.on_change()
+
     def on_template_end(self, template: Template, wait_status: int) -> None:
         self.template = None
         ending = f"the template (pid {template.pid}) {describe_exit(wait_status)}"
@@ -149,6 +162,7 @@ class Generation:
             self.preparation = "nothing"
             self._log.notice(
                 "importing the app leaves %s, which workers must not share, so each worker "
-                "imports the app itself; to save memory, make it on first use or in hook.after_fork",
+                "imports the app itself; to save memory, make it on first use or in "
+                "hook.after_fork",
                 unshareable.finding,
             )

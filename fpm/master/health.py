@@ -32,20 +32,29 @@ class Health:
 
     def configure(self, settings: PoolSettings) -> None:
         """Also reopens the slow log. May raise OSError."""
-        limits = (settings.timeout, settings.request_terminate_timeout, settings.request_slowlog_timeout)
+        limits = (
+            settings.timeout,
+            settings.request_terminate_timeout,
+            settings.request_slowlog_timeout,
+        )
         self._interval = max(min(limit or inf for limit in limits) / _CHECKS_PER_LIMIT, 0.1)
         self._timer.bring_forward(monotonic() + self._interval)
-        earlier, self._slowlog = self._slowlog, LogFile(settings.slowlog) if settings.slowlog else None
-        if earlier is not None:
-            earlier.close(patience=0)
+        earlier, self._slowlog = (
+            self._slowlog,
+            LogFile(settings.slowlog) if settings.slowlog else None,
+        )
+        if earlier is not None and self._slowlog is not None:
+            earlier.hand_over(self._slowlog)
+        elif earlier is not None:
+            earlier.close()
 
     def close(self) -> None:
         self._timer.cancel()
         if self._slowlog is not None:
-            self._slowlog.close(patience=0)
+            self._slowlog.close()
 
     def note_slow(self, worker: WorkerProcess, began: float, stack: Stack, is_echo: bool) -> None:
-        """`is_echo`: the master may have logged this request already, while the worker could not."""
+        """`is_echo`: the master may have logged this already, while the worker could not."""
         if is_echo and began == worker.slow_request:
             return
         self._ledger.slow_requests += 1
@@ -67,7 +76,9 @@ class Health:
     def note_timeout(self, worker: WorkerProcess, directive: str, stack: Stack) -> None:
         self._ledger.request_timeouts += 1
         summary = f"{_describe(stack)} timed out ({directive})"
-        worker.log.error("%s", "\n".join([f"child {worker.pid}, {summary}", *map(printable, stack.frames)]))
+        worker.log.error(
+            "%s", "\n".join([f"child {worker.pid}, {summary}", *map(printable, stack.frames)])
+        )
         self._ledger.event("timeout", directive, worker.slot, worker.pid)
 
     def _check(self) -> None:
@@ -76,7 +87,12 @@ class Health:
         for worker in self._workers():
             due = worker.row.read(WATCHDOG_DUE)
             is_late = due and now - due > _LATE_FOR_LOGGING
-            if is_late and worker.is_ready and not worker.failure and worker not in self._examinations:
+            if (
+                is_late
+                and worker.is_ready
+                and not worker.failure
+                and worker not in self._examinations
+            ):
                 self._examinations[worker] = asyncio.create_task(self._examine(worker, now - due))
 
     async def _examine(self, worker: WorkerProcess, late: float) -> None:

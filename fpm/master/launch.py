@@ -8,7 +8,13 @@ from dataclasses import replace
 from fpm import __version__
 from fpm.config.settings import PoolSettings
 from fpm.system import systemd
-from fpm.system.privileges import Confinement, Identity, PrivilegeError, explain_denial, find_identity
+from fpm.system.privileges import (
+    Confinement,
+    Identity,
+    PrivilegeError,
+    explain_denial,
+    find_identity,
+)
 
 
 class LaunchError(Exception):

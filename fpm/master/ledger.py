@@ -33,11 +33,16 @@ class Ledger:
         self._last_refusal = 0.0
         self._episode = Timer(self._end_episode)
 
-    def event(self, type: str, reason: str = "", slot: int | None = None, pid: int | None = None) -> None:
+    def event(
+        self, type: str, reason: str = "", slot: int | None = None, pid: int | None = None
+    ) -> None:
         self._record(type, self._name, slot, pid, reason)
 
     def note_wait(self, seconds: float) -> None:
         self.queue_wait.observe(seconds if seconds > 0 else 0.0)
+
+    def note_busy(self, workers: int) -> None:
+        self.busy_peak = max(self.busy_peak, workers)
 
     def note_depth(self, depth: int) -> None:
         self.depth_peak = max(self.depth_peak, depth)

@@ -79,6 +79,11 @@ class Queue:
             self._admit(arrival)
         self._publish()
 
+    def catch_up(self) -> None:
+        """Bring `depth` up to date."""
+        if self.depth:
+            self.admit(())
+
     def refresh(self) -> None:
         """Catch up with what workers have passed on and taken."""
         arrivals = (handoff.receive(self._returns) for _ in range(_BATCH))

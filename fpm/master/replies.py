@@ -62,9 +62,13 @@ class Replies:
                         return b""
                     data += more
             except Refusal as refusal:
-                return self._last_message(arrival.parcel, data, *plain_page(refusal.status, str(refusal)))
+                return self._last_message(
+                    arrival.parcel, data, *plain_page(refusal.status, str(refusal))
+                )
             head, body = self._page(request)
-            return request.wire.last_message(request.head, head, b"" if request.method == "HEAD" else body)
+            return request.wire.last_message(
+                request.head, head, b"" if request.method == "HEAD" else body
+            )
 
         self._converse(arrival, answer)
 
@@ -76,7 +80,9 @@ class Replies:
             headers, body = render_ping(self._settings.ping_response)
         else:
             headers, body = render_status(self._snapshot(), request.query, time.time())
-        head = build_head(status_line(code), [(name.encode(), value.encode()) for name, value in headers])
+        head = build_head(
+            status_line(code), [(name.encode(), value.encode()) for name, value in headers]
+        )
         return (head if request.wire.name == "fastcgi" else head.with_length(len(body))), body
 
     def _converse(

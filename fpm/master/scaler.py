@@ -7,6 +7,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from fpm.config.settings import PoolSettings
 from fpm.ipc.messages import ACTIVE_INTERVAL
 from fpm.ipc.scoreboard import ENDED_AT, INFLIGHT, ROWS
 from fpm.master.queue import TICK
@@ -54,6 +55,13 @@ class Scaler:
             self._default_size, reason = default_workers(interface, cpus, free, memory)
             self._pool.log.notice("%d worker(s) by default: %s", self._default_size, reason)
 
+    def forget_size_if_changed(self, new: PoolSettings) -> None:
+        """An operator's size outlasts a reload, unless that brings a size of its own."""
+        old = self._pool.settings
+        if (old.pm, old.pm_max_children) != (new.pm, new.pm_max_children):
+            self.chosen_size = None
+            self._memo = Memo()
+
     def note_activity(self) -> None:
         if self._pool.settings.pm != "static":
             self._active_until = monotonic() + ACTIVE_INTERVAL + 2 * _BUSY_INTERVAL
@@ -71,7 +79,9 @@ class Scaler:
         if decision.at_ceiling and not self._is_at_ceiling:
             pool.ledger.ceiling_reached += 1
             limit = "pm.max_children" if demand.ceiling == self.max_children else "process.max"
-            pool.log.warning("the pool has reached %s (%d); consider raising it", limit, demand.ceiling)
+            pool.log.warning(
+                "the pool has reached %s (%d); consider raising it", limit, demand.ceiling
+            )
         self._is_at_ceiling = decision.at_ceiling
         if decision.reason and pool.has_started:
             size = demand.size + decision.grow - len(decision.retire)
@@ -91,7 +101,7 @@ class Scaler:
         settings = pool.settings
         serving = pool.serving()
         inflight = {worker: int(worker.row.read(INFLIGHT)) for worker in serving}
-        pool.note_busy(sum(map(bool, inflight.values())))
+        pool.ledger.note_busy(sum(map(bool, inflight.values())))
         return Demand(
             size=len(pool.slots),
             starting=len(pool.slots) - len(serving),

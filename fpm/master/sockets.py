@@ -7,6 +7,13 @@ from fpm.ipc.messages import Endpoint
 from fpm.system.address import Address
 from fpm.system.listeners import Listener, SocketAccess, open_listener
 
+_PROTOCOL_NAMES = {
+    "auto": "HTTP and FastCGI",
+    "http": "HTTP",
+    "fastcgi": "FastCGI",
+    "uwsgi": "uwsgi",
+}
+
 
 @dataclass(frozen=True)
 class Door:
@@ -15,6 +22,11 @@ class Door:
     listener: Listener
     endpoint: Endpoint
     is_for_pages: bool = False  # pm.status_listen, which workers never see
+
+    def describe(self) -> str:
+        protocol = _PROTOCOL_NAMES[self.endpoint.protocol]
+        subject = "the status page" if self.is_for_pages else protocol
+        return f"listening for {subject} on {self.listener.describe()}"
 
 
 class Sockets:
@@ -35,8 +47,12 @@ class Sockets:
         doors = []
         for number, (listen, is_for_pages) in enumerate(listens):
             user = f"{settings.name} {number}"
-            listener = self.listener(listen.address, user, settings.listen_backlog, access_of(settings))
-            doors.append(Door(listener, _endpoint(listen, listener, settings, is_for_pages), is_for_pages))
+            listener = self.listener(
+                listen.address, user, settings.listen_backlog, access_of(settings)
+            )
+            doors.append(
+                Door(listener, _endpoint(listen, listener, settings, is_for_pages), is_for_pages)
+            )
         return doors
 
     def close_all_but(self, wanted: set[Listener]) -> None:
@@ -56,7 +72,9 @@ def access_of(settings: PoolSettings) -> SocketAccess:
     )
 
 
-def _endpoint(listen: Listen, listener: Listener, settings: PoolSettings, is_for_pages: bool) -> Endpoint:
+def _endpoint(
+    listen: Listen, listener: Listener, settings: PoolSettings, is_for_pages: bool
+) -> Endpoint:
     bound = listener.bound
     is_inherited_tcp = listen.address.kind == "fd" and not listener.is_unix
     protocol = "http" if listen.protocol == "auto" and is_inherited_tcp else listen.protocol

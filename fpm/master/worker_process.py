@@ -20,6 +20,7 @@ from fpm.ipc.messages import (
     Hello,
     Kill,
     Message,
+    ReplaceAccessLog,
     Stacks,
     Stop,
 )
@@ -32,6 +33,7 @@ from fpm.system.resources import oom_kills
 
 KILL_GRACE = 5.0  # past its deadline, for a worker to cut its requests and shut the app down
 
+_OVERDUE = "it did not exit by its deadline"
 _STATUS_PATIENCE = 1.0  # for the template to say how a worker ended
 _ANSWER_PATIENCE = 0.5
 _DUMP_PATIENCE = 0.5
@@ -40,6 +42,8 @@ _DUMP_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 class Overseer(Protocol):
+    def on_worker_start(self, worker: "WorkerProcess") -> None: ...
+
     def on_worker_message(self, worker: "WorkerProcess", message: Message) -> None: ...
 
     def on_worker_end(self, worker: "WorkerProcess", wait_status: int | None) -> None: ...
@@ -57,6 +61,9 @@ class WorkerProcess(Child):
         self.row = row
         self.started_at = time.time()
         self.is_ready = False
+        self.is_retired = False  # it takes no more requests, even at a stop
+        self.is_latecomer = False  # started during a stop
+        self.retirement_reason = ""
         self.due: tuple[float, str] | None = None  # since when, and why
         self.draining_since: float | None = None
         self.deadline = inf
@@ -81,6 +88,7 @@ class WorkerProcess(Child):
         except OSError:
             self.discard()
             raise
+        self._template.workers.add(self)
         self.release_far_ends()
 
     def on_message(self, delivery: Delivery) -> None:
@@ -88,6 +96,7 @@ class WorkerProcess(Child):
         if isinstance(message, Hello):
             if not self.pid:
                 self.know_pid(delivery.sender)
+                self._overseer.on_worker_start(self)
                 if self.failure:
                     self.kill(self.failure)
         elif isinstance(message, Stacks):
@@ -97,7 +106,16 @@ class WorkerProcess(Child):
         elif self.pid:
             self._overseer.on_worker_message(self, message)
 
+    def note_ready(self) -> None:
+        self.is_ready = True
+        self.kill_at(self.deadline + KILL_GRACE, _OVERDUE)
+
+    def replace_access_log(self, descriptor: int) -> None:
+        with contextlib.suppress(OSError):  # it is exiting
+            self.channel.send(ReplaceAccessLog(), [descriptor])
+
     def drain(self, deadline: float, keep_websockets: bool) -> None:
+        self.is_retired = True
         self.channel.tell(Drain(deadline, keep_websockets))
         self._leave_by(deadline)
 
@@ -109,7 +127,8 @@ class WorkerProcess(Child):
         self.draining_since = self.draining_since or monotonic()
         if deadline < self.deadline:
             self.deadline = deadline
-            self.kill_at(deadline + KILL_GRACE, "it did not exit by its deadline")
+            if self.is_ready or deadline < self.born + self.settings.pm_start_timeout:
+                self.kill_at(deadline + KILL_GRACE, _OVERDUE)
 
     def kill(self, reason: str) -> None:
         super().kill(reason)
@@ -133,6 +152,8 @@ class WorkerProcess(Child):
     def discard(self) -> None:
         super().discard()
         self._give_up.cancel()
+        if self._template is not None:
+            self._template.workers.discard(self)
         if self._stack_dump >= 0:
             os.close(self._stack_dump)
             self._stack_dump = -1
@@ -177,6 +198,8 @@ def _read_dump(dump: str) -> list[Stack]:
         [f"{name}() {path}:{line}" for path, line, name in _DUMP_FRAME.findall(section)]
         for section in reversed(dump.split("\n\n"))
     ]
-    threads = [frames for frames in threads if frames and "fpm/worker/watchdog.py" not in str(frames)]
+    threads = [
+        frames for frames in threads if frames and "fpm/worker/watchdog.py" not in str(frames)
+    ]
     threads.sort(key=lambda frames: "fpm/gateway/" not in str(frames))
     return [Stack("thread", None, frames) for frames in threads]

@@ -19,6 +19,8 @@ class Backoff:
 
     def after_crash(self, lifetime: float, settings: PoolSettings, now: float) -> "Backoff":
         """A lone crash is mended at once. A run longer than the longest delay is a healthy one."""
-        if self.delay is None or lifetime > max(settings.pm_restart_backoff_max, _LEAST_HEALTHY_RUN):
+        if self.delay is None or lifetime > max(
+            settings.pm_restart_backoff_max, _LEAST_HEALTHY_RUN
+        ):
             return Backoff(0.0, now)
         return self.after_failed_start(settings, now)

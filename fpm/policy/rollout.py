@@ -29,7 +29,9 @@ class Rollout:
 def plan_rollout(
     slots: Sequence[SlotState], draining_since: Sequence[float], max_draining: int, now: float
 ) -> Rollout:
-    wanting = [s for s in slots if not s.is_starting and (not s.is_served or s.due_since is not None)]
+    wanting = [
+        s for s in slots if not s.is_starting and (not s.is_served or s.due_since is not None)
+    ]
     recheck_at = min((slot.retry_at for slot in wanting if slot.retry_at > now), default=inf)
     fill = tuple(slot.number for slot in wanting if not slot.is_served and slot.retry_at <= now)
     due = [slot for slot in wanting if slot.is_served and slot.retry_at <= now]

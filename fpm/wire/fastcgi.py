@@ -40,7 +40,7 @@ class FastCgi(CgiWire):
 
     def parse(self, data: bytes, origin: Origin, seen: int = 0) -> Request | None:
         begin = b""
-        params = []
+        params: list[bytes] = []
         at = request_id = 0
         while True:
             if at > self.max_head or len(params) > _MAX_HEAD_RECORDS:

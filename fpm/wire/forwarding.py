@@ -80,7 +80,9 @@ class Forwarding:
 
     def _ignored(self, header: str, peer: str) -> None:
         if self._warn is not None:
-            self._warn(f"ignoring {header} from a peer that is not in trusted_proxies ({peer or 'unix'})")
+            self._warn(
+                f"ignoring {header} from a peer that is not in trusted_proxies ({peer or 'unix'})"
+            )
             self._warn = None
 
 

@@ -13,7 +13,8 @@ class Protocols:
     def __init__(self, settings: PoolSettings, warn: Callable[[str], None]) -> None:
         self._http = Http(settings, warn)
         self._fastcgi = FastCgi(settings)
-        self._by_name = {wire.name: wire for wire in (self._http, self._fastcgi, Uwsgi(settings))}
+        wires = (self._http, self._fastcgi, Uwsgi(settings))
+        self._by_name: dict[str, Wire] = {wire.name: wire for wire in wires}
         self._warn: Callable[[str], None] | None = warn
 
     def choose(self, protocol: str, data: bytes) -> Wire:

@@ -58,6 +58,8 @@ def _read_binary(data: bytes, origin: Origin) -> tuple[Origin, int] | None:
         return None
     if command == _LOCAL or family not in _ADDRESSES:
         return origin, size
-    *hosts, client_port, server_port = _ADDRESSES[family].unpack_from(data[_BINARY_HEADER.size : size])
+    *hosts, client_port, server_port = _ADDRESSES[family].unpack_from(
+        data[_BINARY_HEADER.size : size]
+    )
     client, server = (str(ipaddress.ip_address(host)) for host in hosts)
     return Origin(client, str(client_port), server, str(server_port)), size

@@ -53,7 +53,12 @@ class Connection(Stream):
     is_surplus = False  # over the limit on open connections
 
     def __init__(
-        self, board: Switchboard, fd: int, origin: Origin, protocol: Protocol, has_proxy_header: bool
+        self,
+        board: Switchboard,
+        fd: int,
+        origin: Origin,
+        protocol: Protocol,
+        has_proxy_header: bool,
     ) -> None:
         self.board = board
         self.fd = fd
@@ -283,7 +288,9 @@ class Connection(Stream):
     def _end(self) -> None:
         """Close, once the client has had all of the response."""
         request = self.request
-        has_unread = request is not None and request.decoder is not None and not request.decoder.done
+        has_unread = (
+            request is not None and request.decoder is not None and not request.decoder.done
+        )
         if self.outbox is not None:
             self.phase = FLUSHING
             self.must_linger = True

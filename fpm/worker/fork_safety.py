@@ -54,7 +54,9 @@ def _describe_shared_state(descriptor: int) -> str | None:
         with contextlib.suppress(OSError), borrowed_socket(descriptor) as sock:
             if sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) != socket.SOCK_DGRAM:
                 peer = sock.getpeername()
-                name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else peer or "a socket pair"
+                name = (
+                    f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else peer or "a socket pair"
+                )
                 return f"a connection to {name}"
     return None
 
@@ -69,7 +71,9 @@ def _has_native_threads() -> bool:
         os.waitpid(pid, 0)
     # A thread that has been joined can stay listed for a moment.
     settling = threading.Event()
-    return not any(len(os.listdir("/proc/self/task")) == 1 or settling.wait(0.005) for _ in range(20))
+    return not any(
+        len(os.listdir("/proc/self/task")) == 1 or settling.wait(0.005) for _ in range(20)
+    )
 
 
 @contextlib.contextmanager
@@ -103,7 +107,9 @@ def _unseeded_numpy_generators() -> list[Any]:
     if (numpy_random := sys.modules.get("numpy.random")) is None:
         return []
     kind = numpy_random.BitGenerator
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind) and _lacks_seed(thing)]
+    return [
+        thing for thing in gc.get_objects() if issubclass(type(thing), kind) and _lacks_seed(thing)
+    ]
 
 
 def renew_after_fork() -> None:

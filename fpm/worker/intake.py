@@ -37,7 +37,9 @@ class Intake:
         self._board = board
         self._feed = post.feed
         self._listeners = [sock for sock, _ in post.listeners]
-        self._sources: dict[int, Callable[[int], object]] = {self._feed.fileno(): self.take_from_feed} | {
+        self._sources: dict[int, Callable[[int], object]] = {
+            self._feed.fileno(): self.take_from_feed
+        } | {
             sock.fileno(): partial(self._accept, sock, Entrance(endpoint))
             for sock, endpoint in post.listeners
         }
@@ -147,7 +149,10 @@ class Intake:
 
     def _enrol(self, connection: Connection) -> None:
         board = self._board
-        if connection.fd >= self._scarce_descriptor or len(board.connections) >= self._max_connections:
+        if (
+            connection.fd >= self._scarce_descriptor
+            or len(board.connections) >= self._max_connections
+        ):
             connection.is_surplus = True
             connection.deadline = board.now + LINGER_SECONDS
             board.sweep_by(connection.deadline)

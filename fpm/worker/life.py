@@ -95,5 +95,3 @@ def exit_process(code: int, wait_for_threads: bool = False) -> NoReturn:
                 getattr(sys.modules[module], flush)()
     flush_streams()
     os._exit(code)
-
-

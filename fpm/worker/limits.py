@@ -74,7 +74,9 @@ class Limits:
             self._channel.tell(Slow(exchange.began, request_stack(board, exchange, self._depth)))
         is_tracked = self._tracks_finished or not exchange.is_complete
         terminate_at = exchange.began + self._terminate if is_tracked else inf
-        silent_at = inf if board.streams_bodies else self._quiet_since(exchange, note, now) + self._silence
+        silent_at = (
+            inf if board.streams_bodies else self._quiet_since(exchange, note, now) + self._silence
+        )
         if now >= terminate_at:
             self._time_out(exchange, "request_terminate_timeout")
         elif now >= silent_at:

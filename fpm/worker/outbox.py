@@ -50,7 +50,9 @@ class Outbox:
             self.parts[0] = rest[0]
 
     def _send_file(self, connection: int, file: FileSlice) -> None:
-        sent = os.sendfile(connection, file.descriptor, file.offset, min(file.size, _MAX_FILE_WRITE))
+        sent = os.sendfile(
+            connection, file.descriptor, file.offset, min(file.size, _MAX_FILE_WRITE)
+        )
         if not sent:
             raise OSError("the file shrank while it was being sent")
         if sent < file.size:

@@ -30,7 +30,8 @@ def send_away(connection: Connection, returns: socket.socket, since: float, for_
         (origin.client_host, origin.client_port, origin.server_host, origin.server_port),
         connection.deadline,
         since,
-        awaits_worker=connection.phase == WAITING or (request is not None and _is_whole(connection)),
+        awaits_worker=connection.phase == WAITING
+        or (request is not None and _is_whole(connection)),
         awaits_page=for_page,
     )
     data = connection.pending if request is None else request.head + connection.pending
@@ -58,13 +59,17 @@ def send_away(connection: Connection, returns: socket.socket, since: float, for_
 def _is_whole(connection: Connection) -> bool:
     """Whether a worker could call the app without hearing from the client again."""
     decoder = connection.request and connection.request.decoder
-    return connection.phase != BODY or connection.board.streams_bodies or not decoder or decoder.done
+    return (
+        connection.phase != BODY or connection.board.streams_bodies or not decoder or decoder.done
+    )
 
 
 def unpack(board: Switchboard, handoff: Handoff) -> Connection:
     parcel = handoff.parcel
     origin = Origin(*parcel.origin)
-    connection = Connection(board, handoff.connection, origin, parcel.protocol, parcel.has_proxy_header)
+    connection = Connection(
+        board, handoff.connection, origin, parcel.protocol, parcel.has_proxy_header
+    )
     connection.pending = handoff.read_data(parcel.data_size)
     if not parcel.decoder:
         handoff.close_file()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from fpm.config.settings import PoolSettings
 from fpm.ipc.channel import Channel
-
 from fpm.ipc.messages import Assign, Endpoint
 from fpm.ipc.scoreboard import Scoreboard
 from fpm.system.descriptors import adopt_socket

@@ -51,7 +51,11 @@ class Spool:
 
     def append(self, chunk: bytes) -> None:
         size = len(chunk)
-        if self.file is None and self.size + size <= MAX_IN_MEMORY and size <= self._space.memory_left:
+        if (
+            self.file is None
+            and self.size + size <= MAX_IN_MEMORY
+            and size <= self._space.memory_left
+        ):
             self._chunks.append(chunk)
             self._space.memory_left -= size
         else:

@@ -71,4 +71,6 @@ def _awaiting(coroutine: Any) -> Iterator[FrameType]:
 
 def _describe(frames: Iterator[FrameType], depth: int) -> list[str]:
     lines = (f"{f.f_code.co_name}() {f.f_code.co_filename}:{f.f_lineno}" for f in frames)
-    return [line.encode(errors="backslashreplace").decode() for line in islice(lines, depth or None)]
+    return [
+        line.encode(errors="backslashreplace").decode() for line in islice(lines, depth or None)
+    ]

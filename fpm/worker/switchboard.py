@@ -341,7 +341,7 @@ class Switchboard(ABC):
 
     # What the watchdog asks of each kind of worker
 
-    def look_in(self, now: float) -> None:
+    def look_in(self, now: float) -> None:  # noqa: B027
         """Step in if the main thread is held up."""
 
     def doze(self, is_quiet: bool) -> Doze | None:

@@ -8,7 +8,15 @@ from math import inf
 from time import monotonic
 
 from fpm.ipc.channel import Delivery
-from fpm.ipc.messages import ACTIVE_INTERVAL, Active, Drain, DumpStacks, ReplaceAccessLog, Stacks, Stop
+from fpm.ipc.messages import (
+    ACTIVE_INTERVAL,
+    Active,
+    Drain,
+    DumpStacks,
+    ReplaceAccessLog,
+    Stacks,
+    Stop,
+)
 from fpm.ipc.scoreboard import WATCHDOG_DUE
 from fpm.worker.limits import Limits
 from fpm.worker.stacks import all_stacks
