@@ -1,6 +1,7 @@
 """Trials that keep a server busy and divide its CPU time by the work done."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable
 
@@ -31,6 +32,8 @@ def cost(site: Site, load: Callable[[], wrk.Tally]) -> Figures:
     }
     if site.setup.server == "fpm":
         figures[MASTER] = (own_cpu(site.process) - master_before) / spent * 100
+        if tally.errors:
+            print(site.recent_logs(), file=sys.stderr)
     return figures
 
 

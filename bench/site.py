@@ -114,6 +114,10 @@ class Site:
         pool: dict[str, Any] = json.loads(self.fpm("status", "--json"))["pools"][0]
         return pool
 
+    def recent_logs(self) -> str:
+        logs = [self.folder / "server.log", *self.folder.glob("nginx-*/nginx.log")]
+        return "".join(log.read_text(errors="replace")[-1500:] for log in logs)
+
     def break_app(self) -> None:
         (self.folder / "app.py").write_text("this is not Python\n")
 

@@ -66,7 +66,9 @@ class Exchange(Struct, eq=False):
     began: float
     head: ResponseHead | None = None
     is_started: bool = False  # some of the response is on the wire
-    is_complete: bool = False  # nothing more will be
+    # Nothing more will be. Set only after the last write, since the watchdog may then pass on or
+    # close the connection.
+    is_complete: bool = False
     sent: int = 0  # bytes of body
     failure: int = 0  # the status to record in place of the head's
 
@@ -89,9 +91,9 @@ class Exchange(Struct, eq=False):
             if head.length == size <= SMALL_BODY and request.method != "HEAD":
                 # The usual response, whole in one piece, takes one buffer and one write.
                 message = request.wire.message(request, head, body)
-                self.is_started = self.is_complete = True
-                self.sent = size
+                self.is_started = True
                 self.transport.write(message)
+                self.sent, self.is_complete = size, True
                 return
         self._send_piece(head, body, is_last)
 
@@ -119,9 +121,11 @@ class Exchange(Struct, eq=False):
             parts += wire.frame(request, head, body)
         if is_last:
             parts += wire.closing(request, head)
-        self.is_started, self.is_complete = True, is_last
-        self.sent += len(body)
+        self.is_started = True
         self.transport.write_parts(parts)
+        self.sent += len(body)
+        if is_last:
+            self.is_complete = True
         if excess:
             self._send_piece(head, excess, is_last)
 
@@ -136,9 +140,8 @@ class Exchange(Struct, eq=False):
         if head.length == UNKNOWN_LENGTH:
             head = self.head = head.with_length(size)
         self.send_body(b"", False)
-        self.is_complete = True
-        self.sent = head.length
         self.transport.write_parts([FileSlice(descriptor, offset, head.length)])
+        self.sent, self.is_complete = head.length, True
         return True
 
     @property
@@ -155,8 +158,8 @@ class Exchange(Struct, eq=False):
         self.failure = status
         try:
             if self.is_started and self.head is not None:
-                self.is_complete = True
                 self.transport.break_off(self.request.wire.breaking_off(self.request, self.head))
+                self.is_complete = True
             else:
                 self.head, body = plain_page(status, reason)
                 self.send_body(body, True)
