@@ -1,0 +1,1 @@
+"""One suite, run over every pairing of wire protocol, parser and gateway."""
