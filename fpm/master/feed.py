@@ -1,6 +1,7 @@
 """The front of a pool's queue: a socket from which any free worker takes the next connection."""
 
 import fcntl
+import socket
 import sys
 import termios
 from collections import deque
@@ -49,6 +50,10 @@ class Feed:
         arrival = handoff.receive(self.outlet)
         taken = list(self.taken())
         return arrival, taken[:-1] if arrival is not None else taken
+
+    def wake_all(self) -> None:
+        """A message wakes one waiting worker. Repeating the outlet's half-close wakes them all."""
+        self.outlet.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.outlet.close()

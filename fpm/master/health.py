@@ -18,11 +18,13 @@ from fpm.system.logfiles import printable
 # A watchdog this late is taken to be shut out by a C call that holds the GIL.
 _LATE_FOR_LOGGING = 0.25
 _LATE_FOR_KILLING = 1.0
+_LAST_CHANCE = 0.5
 _CHECKS_PER_LIMIT = 4
 
 
 class Health:
     def __init__(self, ledger: Ledger, workers: Callable[[], Iterable[WorkerProcess]]) -> None:
+        self.interface = ""
         self._ledger = ledger
         self._workers = workers
         self._slowlog: LogFile | None = None
@@ -87,38 +89,48 @@ class Health:
         for worker in self._workers():
             due = worker.row.read(WATCHDOG_DUE)
             is_late = due and now - due > _LATE_FOR_LOGGING
-            if (
-                is_late
-                and worker.is_ready
-                and not worker.failure
-                and worker not in self._examinations
-            ):
-                self._examinations[worker] = asyncio.create_task(self._examine(worker, now - due))
+            is_alive = worker.is_ready and not worker.failure
+            if is_late and is_alive and worker not in self._examinations:
+                self._examinations[worker] = asyncio.create_task(self._examine(worker, due))
 
-    async def _examine(self, worker: WorkerProcess, late: float) -> None:
+    async def _examine(self, worker: WorkerProcess, due: float) -> None:
         try:
-            settings = worker.settings
+            settings, late = worker.settings, monotonic() - due
             request = worker.row.request(monotonic()) if worker.row.read(INFLIGHT) else None
             began, age = (request[0], request[1].seconds) if request else (0.0, 0.0)
+            if self.interface == "asgi":
+                age = min(age, late)  # the oldest request may be a WebSocket, which has no limit
             if age > (settings.request_slowlog_timeout or inf) and began != worker.slow_request:
                 worker.slow_request = began
-                self.note_slow(worker, began, await _first_stack(worker), is_echo=False)
+                self.note_slow(worker, began, await _app_stack(worker), is_echo=False)
             if late > (settings.timeout or inf) + _LATE_FOR_KILLING:
-                await self._put_down(worker, "timeout")
+                await self._put_down(worker, due, "timeout")
             elif late > _LATE_FOR_KILLING and age > (settings.request_terminate_timeout or inf):
-                await self._put_down(worker, "request_terminate_timeout")
+                await self._put_down(worker, due, "request_terminate_timeout")
         finally:
             del self._examinations[worker]
 
-    async def _put_down(self, worker: WorkerProcess, directive: str) -> None:
-        self.note_timeout(worker, directive, await _first_stack(worker))
-        worker.kill(f"a call that holds the GIL outlasted {directive}")
+    async def _put_down(self, worker: WorkerProcess, due: float, directive: str) -> None:
+        # The whole server may have been paused, and this worker be about to run again.
+        await asyncio.sleep(_LAST_CHANCE)
+        if worker.has_ended or worker.row.read(WATCHDOG_DUE) != due:
+            return
+        stack = await _app_stack(worker)
+        if not worker.has_ended:
+            self.note_timeout(worker, directive, stack)
+            worker.kill(f"a call that holds the GIL outlasted {directive}")
 
 
-async def _first_stack(worker: WorkerProcess) -> Stack:
-    stack = next(iter(await worker.stacks_by_signal()), Stack("", None, []))
-    del stack.frames[worker.settings.request_slowlog_trace_depth or len(stack.frames) :]
-    return stack
+async def _app_stack(worker: WorkerProcess) -> Stack:
+    """The frames of each thread that may hold the GIL, since the dump does not say which does."""
+    first, *others = await worker.stacks_by_signal() or [Stack("", None, [])]
+    depth = worker.settings.request_slowlog_trace_depth or None
+    frames = first.frames[:depth]
+    # Threads that stand at the same place are shown once.
+    for other in dict.fromkeys(tuple(stack.frames[:depth]) for stack in others):
+        if [*other] != first.frames[:depth] and "fpm/worker/threaded.py" not in other[0]:
+            frames += ["another thread:", *other]
+    return Stack(first.name, first.request, frames)
 
 
 def _describe(stack: Stack) -> str:

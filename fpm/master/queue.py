@@ -15,7 +15,7 @@ from time import monotonic
 
 from fpm.config.settings import PoolSettings
 from fpm.ipc import handoff
-from fpm.ipc.handoff import PATIENCE, Handoff
+from fpm.ipc.handoff import MAX_INLINE, PATIENCE, Handoff
 from fpm.ipc.scoreboard import AVAILABLE, HELD, MASTER_ROW, QUEUED, SPOOLED, Scoreboard
 from fpm.master.feed import Feed
 from fpm.master.ledger import Ledger
@@ -99,23 +99,43 @@ class Queue:
             self._look_at(arrival)
 
     def _look_at(self, arrival: Handoff) -> None:
-        """Queue a connection if its client has sent something, and otherwise park it."""
+        """Queue a connection if its client has sent a request's head, and otherwise park it."""
         parcel = arrival.parcel
         try:
-            with borrowed_socket(arrival.connection) as sock:
-                data = sock.recv(_PEEK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            data, is_partial = self._read_ahead(arrival)
         except BlockingIOError:
             self._park(arrival)
             return
         except OSError:
-            data = b""
+            data, is_partial = b"", False
         if not data:
             arrival.close()
-        elif not parcel.decoder and self._replies.asks_for_page(parcel, parcel.data + data):
+        elif is_partial:
+            self._park(arrival)
+        elif not parcel.decoder and self._replies.asks_for_page(parcel, data):
             self._replies.serve_page(arrival)
         else:
             parcel.since = max(parcel.since, monotonic() - TICK)
             self._enqueue(arrival)
+
+    def _read_ahead(self, arrival: Handoff) -> tuple[bytes, bool]:
+        """What the client has sent so far, and whether that is only part of a head.
+
+        A head that comes in parts is gathered here, so that it takes no place in the queue.
+        """
+        parcel = arrival.parcel
+        with borrowed_socket(arrival.connection) as sock:
+            if not (unread := sock.recv(_PEEK, socket.MSG_PEEK | socket.MSG_DONTWAIT)):
+                return b"", False
+            data = parcel.data + unread
+            if parcel.decoder or arrival.file is not None or len(data) > MAX_INLINE:
+                return data, False
+            is_partial = self._replies.is_partial_head(parcel, data)
+            if is_partial and not parcel.data:
+                parcel.deadline = monotonic() + (self.settings.request_read_timeout or inf)
+            if is_partial or parcel.data:
+                parcel.data += sock.recv(len(unread), socket.MSG_DONTWAIT)
+        return data, is_partial
 
     def _park(self, arrival: Handoff) -> None:
         parcel = arrival.parcel
@@ -173,8 +193,9 @@ class Queue:
         self._note_taken(self.feed.taken())
         self._seen_at = now
         self._expire(now)
-        is_stranded = now - self._moved_at >= TICK and self._free_workers()
-        if is_stranded or now - max(self._moved_at, self._reviewed_at) > _REVIEW_INTERVAL:
+        if self.feed and now - self._moved_at >= TICK and self._free_workers():
+            self.feed.wake_all()  # the first wake-up may have gone to a worker that then got busy
+        if now - max(self._moved_at, self._reviewed_at) > _REVIEW_INTERVAL:
             self._review_feed(now)
         while self._behind_feed and len(self.feed) < self.feed.capacity:
             arrival = self._let_go(self._behind_feed, next(iter(self._behind_feed)))
@@ -209,18 +230,17 @@ class Queue:
             self._refuse(arrival, 504, "no worker became free within queue.timeout")
 
     def _review_feed(self, now: float) -> None:
-        """Send the feed round once, less those whose clients have left.
-
-        That also wakes a free worker, if the first wake-up went to one that then got busy.
-        """
+        """Send the feed round once, less those whose clients have left."""
         self._reviewed_at = now
-        for _ in range(len(self.feed)):
-            if (arrival := self._take_back()) is None:
-                break
+        sent_round = 0
+        # Workers may take some meanwhile, and one turn too many would put the oldest last.
+        while len(self.feed) > sent_round and (arrival := self._take_back()) is not None:
             has_waited = now - arrival.parcel.since > PATIENCE
             if has_waited and await_events(arrival.connection, arrival.parcel.departure_events):
                 arrival.close()
-            elif not self.feed.put(arrival):
+            elif self.feed.put(arrival):
+                sent_round += 1
+            else:
                 self._hold_in_front(arrival)
 
     def _take_back(self) -> Handoff | None:
@@ -251,7 +271,7 @@ class Queue:
         for descriptor, arrival in list(self._parked.items()):
             if not arrival.parcel.deadline > now and not await_events(descriptor, select.POLLIN):
                 self._let_go(self._parked, descriptor)
-                if arrival.parcel.data or arrival.file is not None:
+                if arrival.file is not None or self._replies.has_begun(arrival.parcel):
                     self._replies.refuse(arrival, 408, "the request took too long to arrive")
                 else:
                     arrival.close()

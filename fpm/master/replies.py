@@ -45,6 +45,21 @@ class Replies:
                 return request is not None and request.script in self._paths
         return False
 
+    def is_partial_head(self, parcel: Parcel, data: bytes) -> bool:
+        """Only proxies speak the other protocols, and they send a head in one piece."""
+        try:
+            wire, data = self._open(parcel, data)
+        except Refusal:
+            return False
+        is_http = wire.name == "http" and data[:1].isalpha()
+        return not data or (is_http and b"\n\r\n" not in data and b"\n\n" not in data)
+
+    def has_begun(self, parcel: Parcel) -> bool:
+        """Whether the client has sent more than a PROXY header."""
+        with contextlib.suppress(Refusal):
+            return bool(self._open(parcel, parcel.data)[1])
+        return False
+
     def refuse(self, arrival: Handoff, status: int, reason: str) -> None:
         async def answer(sock: socket.socket, data: bytes) -> bytes:
             with contextlib.suppress(BlockingIOError):

@@ -34,6 +34,7 @@ class Limits:
         self._depth = settings.request_slowlog_trace_depth
         self._interval = min(self._slow, self._terminate, self._silence) / _CHECKS_PER_LIMIT
         self._notes: dict[Exchange, _Note] = {}
+        self._has_stalled = False
         self._time_check_at = self._memory_check_at = 0.0
         self._memory_checked_poll = 0.0
         self._max_memory = self._memory_limit(settings.pm_max_memory)
@@ -59,7 +60,8 @@ class Limits:
             if exchange not in board.abandoned and exchange.status != 101:
                 note = self._notes[exchange] = notes.get(exchange) or _Note(exchange.began)
                 soonest = min(soonest, self._check_request(exchange, note, now))
-        if board.stalled_for(now) >= self._silence and not board.is_draining:
+        if board.stalled_for(now) >= self._silence and not self._has_stalled:
+            self._has_stalled = True
             self._channel.tell(TimedOut("timeout", main_stack(board, self._depth)))
             for exchange in set(board.running) - board.abandoned:
                 board.abandon(exchange, 504)

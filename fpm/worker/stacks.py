@@ -1,20 +1,28 @@
 """What a worker's threads and tasks are doing, for the slow log and `fpm stacks`."""
 
+import gc
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from itertools import islice
-from types import FrameType
+from types import CellType, FrameType
 from typing import Any
 
 from fpm.gateway.exchange import Exchange
 from fpm.ipc.scoreboard import describe_request
-from fpm.ipc.snapshot import Stack
+from fpm.ipc.snapshot import RequestSnapshot, Stack
 from fpm.worker.switchboard import Switchboard
 
 _DEPTH = 64
 _MAX_TEXT = 100 * 1024  # so that all the stacks fit in one message
+_MAX_DELEGATES = 8
+# Where a task group, gather() and an executor keep what does their work.
+_MEMBERS = {
+    "TaskGroup": "_tasks",
+    "_GatheringFuture": "_children",
+    "ThreadPoolExecutor": "_threads",
+}
 
 
 def request_stack(board: Switchboard, exchange: Exchange, depth: int) -> Stack:
@@ -23,10 +31,25 @@ def request_stack(board: Switchboard, exchange: Exchange, depth: int) -> Stack:
     runner = board.runner_of(exchange)
     if isinstance(runner, int):
         return Stack(_thread_names().get(runner, "thread"), shown, _thread_frames(runner, depth))
-    if hasattr(runner, "get_coro") and hasattr(runner, "get_name"):
-        awaiting = [*_awaiting(runner.get_coro())]
-        return Stack(runner.get_name(), shown, _describe(reversed(awaiting), depth))
+    if _is_task(runner):
+        return _task_stack(runner, shown, depth)
     return Stack("not started", shown, [])
+
+
+def _task_stack(task: Any, request: RequestSnapshot, depth: int) -> Stack:
+    """Frameworks run a view in another task or a thread, so their frames follow the task's own."""
+    frames = _task_frames(task, depth)
+    found = [task]
+    for each in found:
+        for delegate in _delegates(each) if _is_task(each) else ():
+            if delegate in found or len(found) > _MAX_DELEGATES:
+                continue
+            found.append(delegate)
+            if _is_task(delegate):
+                frames += [f"in task {delegate.get_name()}:", *_task_frames(delegate, depth)]
+            else:
+                frames += [f"in thread {delegate.name}:", *_thread_frames(delegate.ident, depth)]
+    return Stack(task.get_name(), request, frames)
 
 
 def main_stack(board: Switchboard, depth: int) -> Stack:
@@ -62,11 +85,45 @@ def _thread_frames(ident: int, depth: int) -> list[str]:
     return [] if frame is None else _describe((f for f, _ in traceback.walk_stack(frame)), depth)
 
 
-def _awaiting(coroutine: Any) -> Iterator[FrameType]:
-    """Outermost first. A task's own get_stack() gives only the first of these."""
+def _is_task(thing: object) -> bool:
+    # isinstance() would evaluate an app's lazy proxy, and WSGI workers do not import asyncio.
+    asyncio = sys.modules.get("asyncio")
+    return asyncio is not None and issubclass(type(thing), asyncio.Task)
+
+
+def _task_frames(task: Any, depth: int) -> list[str]:
+    if getattr(task.get_coro(), "cr_running", False):
+        return _thread_frames(threading.main_thread().ident or 0, depth)
+    return _describe(reversed([frame for _, frame in _awaiting(task)]), depth)
+
+
+def _awaiting(task: Any) -> Iterator[tuple[object, FrameType]]:
+    """Coroutines and their frames, outermost first. A task's get_stack() gives only the first."""
+    coroutine = task.get_coro()
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
-        yield frame
+        yield coroutine, frame
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+
+
+def _delegates(task: Any) -> Iterator[Any]:
+    """The live tasks and threads that a task awaits, or that its coroutines have as locals."""
+    held = gc.get_referents(*(coroutine for coroutine, _ in _awaiting(task)))
+    held += gc.get_referents(*(thing for thing in held if type(thing) is CellType))
+    for thing in [getattr(task, "_fut_waiter", None), *held]:
+        for member in _members(thing):
+            if _is_task(member):
+                if not member.done():
+                    yield member
+            elif issubclass(type(member), threading.Thread) and member.is_alive():
+                yield member
+
+
+def _members(thing: Any) -> list[Any]:
+    if attribute := _MEMBERS.get(type(thing).__name__):
+        thing = getattr(thing, attribute, None)
+        if attribute == "_threads" and len(thing or ()) > 1:
+            return []  # an executor that all requests share
+    return [*islice(thing, _MAX_DELEGATES)] if type(thing) in (list, set, tuple) else [thing]
 
 
 def _describe(frames: Iterator[FrameType], depth: int) -> list[str]:

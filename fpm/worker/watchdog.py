@@ -2,6 +2,7 @@
 
 import os
 import select
+import sys
 import threading
 import traceback
 from math import inf
@@ -24,6 +25,7 @@ from fpm.worker.switchboard import Doze, Switchboard
 
 _UNWIND_SECONDS = 1.5  # once all is over, for the main thread to come back from the app
 _LONGEST_DOZE = 86400.0
+_HASTY_SWITCH_INTERVAL = 0.0001
 
 
 class Watchdog:
@@ -49,10 +51,20 @@ class Watchdog:
     def _run(self) -> None:
         try:
             while True:
-                self._wait(*self._look(monotonic()))
+                self._wait(*self._look_in_haste())
         except BaseException:
             self._channel.log("error", f"the watchdog failed\n{traceback.format_exc()}")
             os._exit(1)
+
+    def _look_in_haste(self) -> Doze:
+        """Beside an app that computes, each system call here costs a switch interval of 5 ms."""
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(_HASTY_SWITCH_INTERVAL)
+        hasty = sys.getswitchinterval()
+        doze = self._look(monotonic())
+        if sys.getswitchinterval() == hasty:  # otherwise the app has just chosen its own
+            sys.setswitchinterval(usual + 5e-7)  # it is rounded down to microseconds
+        return doze
 
     def _look(self, now: float) -> Doze:
         board = self._board
