@@ -14,7 +14,7 @@ HIGH_WATER = 256 * 1024  # bytes that may wait, in either direction, before thei
 _SENDS_BETWEEN_YIELDS = 16
 
 
-class Conversation(Exchange, eq=False):
+class Conversation(Exchange, eq=False, gc=True):
     task: asyncio.Task[None] | None = None
     has_eof: bool = False
     _change: asyncio.Event | None = None

@@ -59,8 +59,9 @@ class Transport(Protocol):
         """The response is over, and the connection may go on to another request."""
 
 
-# A Struct is built in C, which costs a fifth of an __init__.
-class Exchange(Struct, eq=False):
+# A Struct is built in C, which costs a fifth of an __init__. With gc=False its stores are cheaper
+# too, but a cycle through it would never be freed.
+class Exchange(Struct, eq=False, gc=False):
     request: Request
     transport: Transport
     began: float

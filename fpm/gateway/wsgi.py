@@ -84,8 +84,6 @@ class WsgiGateway:
             "wsgi.input_terminated": True,
             "wsgi.file_wrapper": FileWrapper,
             "SERVER_SOFTWARE": "fpm",
-            # Set for each request. Having the keys already saves growing the copy.
-            **dict.fromkeys(_REQUEST_KEYS),
         }
 
     def serve(self, exchange: WsgiExchange, body: IO[bytes]) -> None:
@@ -107,8 +105,13 @@ class WsgiGateway:
             exchange.fail(500)
 
     def _environ_for(self, request: Request, body: IO[bytes]) -> dict[str, Any]:
-        environ = self._environ.copy()
-        request.layout.fill(environ, request.values)
+        layout = request.layout
+        if layout.environ is None:
+            # With every key in place, the copy never has to grow.
+            keys = dict.fromkeys(filter(None, (*layout.keys, *_REQUEST_KEYS)))
+            layout.environ = self._environ | keys | layout.constants
+        environ = layout.environ.copy()
+        layout.fill(environ, request.values)
         origin = request.origin
         environ["wsgi.input"] = body
         environ["wsgi.url_scheme"] = origin.scheme

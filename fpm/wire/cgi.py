@@ -1,7 +1,10 @@
 """Requests that a proxy has already parsed into CGI variables: FastCGI and uwsgi."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
+from typing import ClassVar
 
 from fpm.config.settings import PoolSettings
 from fpm.wire.base import Wire
@@ -10,8 +13,11 @@ from fpm.wire.errors import Refusal
 from fpm.wire.layout import HIDDEN, Layout, Layouts, cgi_key
 from fpm.wire.paths import below, is_under, locate
 from fpm.wire.request import Origin, Request
+from fpm.wire.stencil import SIGHTINGS_TO_COMPILE, Sizes, variable_stencil
 
 _PROXY_VARIABLES = 64  # allowed beside request.max_headers
+_SIGHTINGS_PER_SAMPLE = 8
+_BODY_KEYS = ("CONTENT_TYPE", "CONTENT_LENGTH")
 
 _READ_VARIABLES = (
     "REQUEST_METHOD", "REQUEST_URI", "QUERY_STRING", "SERVER_PROTOCOL",
@@ -21,7 +27,9 @@ _READ_VARIABLES = (
 
 
 class _VariableLayout(Layout):
-    def __init__(self, names: tuple[bytes, ...], trust_remote_user: bool) -> None:
+    def __init__(
+        self, trust_remote_user: bool, names: Sequence[str], constants: dict[str, str] | None = None
+    ) -> None:
         keys = [_visible_key(name, trust_remote_user) for name in names]
         # A variable that is set twice takes its last value.
         last = {key: position for position, key in enumerate(keys)}
@@ -30,45 +38,65 @@ class _VariableLayout(Layout):
             for position, key in enumerate(keys)
         ]
         super().__init__(keys, headers)
-        self.has_variables = True
-        # The position after the last stands for a variable that was not sent.
-        self.pick = itemgetter(*[last.get(key, len(keys)) for key in _READ_VARIABLES])
+        self._headers = [(at, keys[at] in _BODY_KEYS) for at, name in enumerate(headers) if name]
+        for name, value in (constants or {}).items():
+            if (key := _visible_key(name, trust_remote_user)) != HIDDEN:
+                self.constants[key] = value
+        # Behind a request's values go these, for the variables that are not among them.
+        self.others = tuple(self.constants.get(key, "") for key in _READ_VARIABLES)
+        positions = (last.get(key, len(keys) + at) for at, key in enumerate(_READ_VARIABLES))
+        self.pick = itemgetter(*positions)
+        self.steady: dict[int, str] | None = None  # variables that have not been seen to change
+        self.compiled: _VariableLayout | None = None
+        self.compiled_constants = -1
+
+    def header_pairs(self, values: Sequence[str]) -> list[tuple[bytes, bytes]]:
+        return [
+            (name, values[at].encode("latin-1"))
+            for name, (at, is_unsent_if_empty) in zip(self.raw_names, self._headers)  # noqa: B905
+            if values[at] or not is_unsent_if_empty
+        ]
 
 
-def _visible_key(name: bytes, trust_remote_user: bool) -> str:
-    key = name.decode("latin-1")
-    if key.startswith("HTTP_"):
-        return key if cgi_key(name[5:].lower().replace(b"_", b"-")) == key else HIDDEN
-    if key.startswith("wsgi.") or (key == "REMOTE_USER" and not trust_remote_user):
+def _visible_key(name: str, trust_remote_user: bool) -> str:
+    if name.startswith("HTTP_"):
+        return name if cgi_key(name[5:].lower().replace("_", "-")) == name else HIDDEN
+    if name.startswith("wsgi.") or (name == "REMOTE_USER" and not trust_remote_user):
         return HIDDEN
-    return key
+    return name
 
 
-def _header_name(key: str) -> bytes | None:
-    if key.startswith("HTTP_") or key in ("CONTENT_TYPE", "CONTENT_LENGTH"):
-        return key.removeprefix("HTTP_").encode("latin-1").lower().replace(b"_", b"-")
+def _header_name(key: str) -> str | None:
+    if key.startswith("HTTP_") or key in _BODY_KEYS:
+        return key.removeprefix("HTTP_").lower().replace("_", "-")
     return None
 
 
 class CgiWire(Wire):
+    sizes: ClassVar[Sizes]
+
     def __init__(self, settings: PoolSettings) -> None:
         super().__init__(settings)
-        make = partial(_VariableLayout, trust_remote_user=settings.trust_remote_user)
-        self._layouts = Layouts(make, self.max_fields + _PROXY_VARIABLES)
+        self._make_layout = partial(_VariableLayout, settings.trust_remote_user)
+        self._layouts = Layouts(self._make_layout, self.max_fields + _PROXY_VARIABLES)
+        self._expected = self._make_layout(())
 
-    def _request(
-        self, head: bytes, names: list[bytes], values: list[bytes], peer: Origin
-    ) -> Request:
-        layout = self._layouts[tuple(names)]
-        values.append(b"")
-        # One decode for all of them costs less than one each.
-        picked = b"\0".join(layout.pick(values)).decode("latin-1").split("\0")
-        if len(picked) != len(_READ_VARIABLES):
-            raise Refusal(400, "a CGI variable holds a NUL")
+    @staticmethod
+    @abstractmethod
+    def split(block: bytes) -> tuple[list[str], list[str]]:
+        """The names and the values in a block of variables."""
+
+    def _request(self, head: bytes, block: bytes, peer: Origin) -> Request:
+        layout = self._expected
+        if match := layout.stencil(block.decode("latin-1"), 0, len(block)):
+            groups = match.groups()
+            values = groups[1::2]
+        if not match or not self.sizes.agree(groups[::2], values):
+            layout, values = self._read_variables(block)
         (
             method, target, query, version, script, path_info, document, https, scheme,
             client_host, client_port, server_host, server_port, length,
-        ) = picked  # fmt: skip
+        ) = layout.pick(values + layout.others)  # fmt: skip
         if not method:
             raise Refusal(400, "REQUEST_METHOD is missing")
 
@@ -92,3 +120,34 @@ class CgiWire(Wire):
         if length:
             request.length = declared_length(length.encode("latin-1"), self.max_body)
         return request
+
+    def _read_variables(self, block: bytes) -> tuple[_VariableLayout, tuple[str, ...]]:
+        names, values = self.split(block)
+        layout = self._layouts[tuple(names)]
+        layout.sightings += 1
+        if not layout.sightings % _SIGHTINGS_PER_SAMPLE:
+            self._study(layout, names, values)
+        if layout.compiled is not None:
+            self._expected = layout.compiled
+        return layout, tuple(values)
+
+    def _study(self, layout: _VariableLayout, names: list[str], values: list[str]) -> None:
+        """Half of a proxy's variables never change. As part of the stencil they cost nothing."""
+        if layout.steady is None:
+            layout.steady = {
+                at: value
+                for at, (name, value) in enumerate(zip(names, values, strict=True))
+                if _may_be_constant(name, value) and names.count(name) == 1
+            }
+        steady = layout.steady = {at: v for at, v in layout.steady.items() if values[at] == v}
+        if layout.sightings % SIGHTINGS_TO_COMPILE or len(steady) == layout.compiled_constants:
+            return
+        varying = [name for at, name in enumerate(names) if at not in steady]
+        layout.compiled = self._make_layout(varying, {names[at]: steady[at] for at in steady})
+        layout.compiled.stencil = variable_stencil(names, steady, self.sizes)
+        layout.compiled_constants = len(steady)
+
+
+def _may_be_constant(name: str, value: str) -> bool:
+    is_header = name.startswith("HTTP_") or (name in _BODY_KEYS and value != "")
+    return not is_header and len(value) <= 256

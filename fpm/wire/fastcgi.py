@@ -1,11 +1,14 @@
 """FastCGI in the responder role, one request at a time on each connection."""
 
+import struct
+
 from fpm.wire.base import Buffer
 from fpm.wire.bodies import RECORD_HEADER, STDIN, StdinRecords
 from fpm.wire.cgi import CgiWire
 from fpm.wire.errors import Interjection, Refusal, head_too_large
 from fpm.wire.request import Origin, Request
 from fpm.wire.response import ResponseHead
+from fpm.wire.stencil import Sizes
 
 VERSION = 1
 BEGIN_REQUEST, ABORT_REQUEST, END_REQUEST, PARAMS, STDOUT = 1, 2, 3, 4, 6
@@ -34,11 +37,52 @@ _DO_NOT_REUSE = _record(GET_VALUES_RESULT, 0)
 _INVALID_RECORD = bytes(_HEADER_SIZE)
 
 
+# As proxies send a request: one record that begins it, one of parameters, and an empty one.
+_USUAL_OPENING = struct.Struct("!10sB5x4sHBx")
+_USUAL_BEGINNING = _record(BEGIN_REQUEST, 1, RESPONDER.to_bytes(2) + bytes(6))[:10]
+_END_OF_PARAMS = _record(PARAMS, 1)
+_USUAL_PARAMS = _END_OF_PARAMS[:4]
+_USUAL_NO_BODY = _record(STDIN, 1)
+
+
+def _encode_size(size: int) -> bytes:
+    return size.to_bytes(1) if size < 128 else (size | 1 << 31).to_bytes(4)
+
+
 class FastCgi(CgiWire):
     name = "fastcgi"
     sends_files = False
+    sizes = Sizes(_encode_size, r"[\x00-\x7f]|\x80...", come_first=True)
 
     def parse(self, data: bytes, origin: Origin, seen: int = 0) -> Request | None:
+        if (records := self._read_usual_records(data) or self._read_records(data)) is None:
+            return None
+        request_id, flags, block, end = records
+        no_body = _USUAL_NO_BODY if request_id == 1 else _record(STDIN, request_id)
+        has_no_body = data.startswith(no_body, end)
+        request = self._request(data[: end + _HEADER_SIZE if has_no_body else end], block, origin)
+        request.fastcgi_id = request_id
+        request.fastcgi_keep_conn = request.keep_alive = flags & KEEP_CONN == KEEP_CONN
+        if not has_no_body:
+            length = request.length
+            request.decoder = StdinRecords(request_id, length or self.max_body, length > 0)
+        elif request.length:
+            raise Refusal(400, "the body does not match CONTENT_LENGTH")
+        return request
+
+    def _read_usual_records(self, data: bytes) -> tuple[int, int, bytes, int] | None:
+        """As `_read_records`, without its loop."""
+        start = _USUAL_OPENING.size
+        if len(data) > start:
+            beginning, flags, params, size, padding = _USUAL_OPENING.unpack_from(data)
+            end = start + size + padding
+            is_usual = beginning == _USUAL_BEGINNING and params == _USUAL_PARAMS
+            if is_usual and size and end <= self.max_head and data.startswith(_END_OF_PARAMS, end):
+                return 1, flags, data[start : start + size], end + _HEADER_SIZE
+        return None
+
+    def _read_records(self, data: bytes) -> tuple[int, int, bytes, int] | None:
+        """The request's id, its flags, its parameters and where they end, once they are whole."""
         begin = b""
         params: list[bytes] = []
         at = request_id = 0
@@ -67,22 +111,36 @@ class FastCgi(CgiWire):
                 raise Interjection(at, _answer_stray(kind, record_id, content))
         if begin[0] or begin[1] != RESPONDER:
             raise Refusal(501, "only FastCGI's responder role is served")
+        return request_id, begin[2], b"".join(params), at
 
-        has_no_body = data.startswith(RECORD_HEADER.pack(VERSION, STDIN, request_id, 0, 0), at)
-        head = data[: at + _HEADER_SIZE if has_no_body else at]
-        names, values = _split_pairs(b"".join(params))
-        request = self._request(head, names, values, origin)
-        request.fastcgi_id = request_id
-        request.fastcgi_keep_conn = request.keep_alive = begin[2] & KEEP_CONN == KEEP_CONN
-        if not has_no_body:
-            length = request.length
-            request.decoder = StdinRecords(request_id, length or self.max_body, length > 0)
-        elif request.length:
-            raise Refusal(400, "the body does not match CONTENT_LENGTH")
-        return request
+    @staticmethod
+    def split(block: bytes) -> tuple[list[str], list[str]]:
+        text = block.decode("latin-1")
+        names = []
+        values = []
+        at = 0
+        end = len(block)
+        try:
+            while at < end:
+                name_size = block[at]
+                value_size = block[at + 1]
+                if name_size < 128 and value_size < 128:
+                    at += 2
+                else:
+                    name_size, at = _read_size(block, at)
+                    value_size, at = _read_size(block, at)
+                middle = at + name_size
+                names.append(text[at:middle])
+                at = middle + value_size
+                values.append(text[middle:at])
+        except IndexError:
+            at = -1
+        if at != end:
+            raise Refusal(400, "the FastCGI parameters are malformed")
+        return names, values
 
     def message(self, request: Request, head: ResponseHead, body: bytes) -> bytes:
-        content = b"Status: %b\r\n%b" % (head.text, body)
+        content = b"".join((b"Status: ", head.text, b"\r\n", body))
         return b"".join(_stdout(request.fastcgi_id, content) + self.closing(request, head))
 
     def opening(self, request: Request, head: ResponseHead) -> list[Buffer]:
@@ -124,33 +182,8 @@ def _answer_stray(kind: int, request_id: int, content: bytes) -> bytes:
         return b""
     if kind != GET_VALUES:
         return _record(UNKNOWN_TYPE, 0, bytes([kind]).ljust(8, b"\0"))
-    is_asked = b"FCGI_MPXS_CONNS" in _split_pairs(content)[0]
+    is_asked = "FCGI_MPXS_CONNS" in FastCgi.split(content)[0]
     return _record(GET_VALUES_RESULT, 0, b"\x0f\x01FCGI_MPXS_CONNS0" if is_asked else b"")
-
-
-def _split_pairs(block: bytes) -> tuple[list[bytes], list[bytes]]:
-    names = []
-    values = []
-    at = 0
-    end = len(block)
-    try:
-        while at < end:
-            name_size = block[at]
-            value_size = block[at + 1]
-            if name_size < 128 and value_size < 128:
-                at += 2
-            else:
-                name_size, at = _read_size(block, at)
-                value_size, at = _read_size(block, at)
-            middle = at + name_size
-            names.append(block[at:middle])
-            at = middle + value_size
-            values.append(block[middle:at])
-    except IndexError:
-        at = -1
-    if at != end:
-        raise Refusal(400, "the FastCGI parameters are malformed")
-    return names, values
 
 
 def _read_size(block: bytes, at: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import httptools
 
 # Returns the names and the values, or None if the head is malformed.
-HeadParser = Callable[[bytes], tuple[tuple[bytes, ...], list[bytes]] | None]
+HeadParser = Callable[[bytes], tuple[tuple[bytes, ...], list[str]] | None]
 
 # h11 takes these, and httptools does not: control bytes, a bare CR or LF, a folded line,
 # and a list of lengths.
@@ -23,12 +23,12 @@ _LAX_SYNTAX = re.compile(
 def httptools_parser() -> HeadParser:
     # Closures, since httptools calls these for each header and attributes would cost more.
     names: list[bytes] = []
-    values: list[bytes] = []
+    values: list[str] = []
     feed: Callable[[bytes], None]
 
     def on_header(name: bytes, value: bytes) -> None:
         names.append(name)
-        values.append(value.rstrip())
+        values.append(value.rstrip().decode("latin-1"))
 
     def restart() -> None:
         nonlocal feed
@@ -37,7 +37,7 @@ def httptools_parser() -> HeadParser:
         parser.set_dangerous_leniencies(lenient_keep_alive=True)
         feed = parser.feed_data
 
-    def parse(head: bytes) -> tuple[tuple[bytes, ...], list[bytes]] | None:
+    def parse(head: bytes) -> tuple[tuple[bytes, ...], list[str]] | None:
         nonlocal names, values
         names, values = [], []
         try:
@@ -62,7 +62,7 @@ def httptools_parser() -> HeadParser:
 def h11_parser() -> HeadParser:
     import h11  # only the pools that choose it pay for its memory
 
-    def parse(head: bytes) -> tuple[tuple[bytes, ...], list[bytes]] | None:
+    def parse(head: bytes) -> tuple[tuple[bytes, ...], list[str]] | None:
         if _LAX_SYNTAX.search(head):
             return None
         connection = h11.Connection(h11.SERVER)
@@ -76,7 +76,7 @@ def h11_parser() -> HeadParser:
         fields = event.headers.raw_items()
         if len(fields) != head.count(b"\n") - 2:
             return None  # h11 merged repeated lengths
-        return tuple(name for name, _ in fields), [value for _, value in fields]
+        return tuple(name for name, _ in fields), [value.decode("latin-1") for _, value in fields]
 
     return parse
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import lru_cache
+from math import inf
 from time import time
 from wsgiref.handlers import format_date_time
 
@@ -10,12 +11,13 @@ from fpm.config.settings import PoolSettings
 from fpm.wire.base import Buffer, Wire
 from fpm.wire.bodies import Chunked, Sized, declared_length
 from fpm.wire.errors import Interjection, Refusal, head_too_large
-from fpm.wire.forwarding import FORWARDED_FOR, FORWARDED_PROTO, Forwarding
+from fpm.wire.forwarding import Forwarding
 from fpm.wire.head_parsers import PARSERS
 from fpm.wire.layout import Layout, Layouts, cgi_key
 from fpm.wire.paths import below, percent_decode
 from fpm.wire.request import Origin, Request
 from fpm.wire.response import UNKNOWN_LENGTH, ResponseHead
+from fpm.wire.stencil import SIGHTINGS_TO_COMPILE, header_stencil
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
@@ -24,21 +26,22 @@ _REQUEST_LINE = re.compile(_METHOD + rb" [\x21-\x7e\x80-\xff]+ HTTP/(\d\.\d)")
 _LINE_START = re.compile(_METHOD + rb"(?: |\Z)|\r\Z")
 _BARE_LF = re.compile(rb"(?<!\r)\n")
 _ABSOLUTE_TARGET = re.compile(r"https?://([^/?#@]+)([/?].*)?", re.IGNORECASE)
-_HOST = re.compile(rb"(?:\[[0-9A-Za-z:.%_~-]+\]|[0-9A-Za-z._~%!$&'()*+,;=-]*)(?::[0-9]*)?")
+_HOST = re.compile(r"(?:\[[0-9A-Za-z:.%_~-]+\]|[0-9A-Za-z._~%!$&'()*+,;=-]*)(?::[0-9]*)?")
 _LAYERED_CODING = re.compile(rb"\ntransfer-encoding:[^\r]*,[ \t]*chunked[ \t]*\r", re.IGNORECASE)
 
 
 class _HeadLayout(Layout):
     def __init__(self, names: tuple[bytes, ...]) -> None:
-        headers = [name.lower() for name in names]
+        self.names = [name.decode("latin-1") for name in names]
+        headers = [name.lower() for name in self.names]
         super().__init__([cgi_key(header) for header in headers], headers)
-        hosts = self.positions.get(b"host", [])
+        hosts = self.positions.get("host", [])
         if len(hosts) > 1:
             raise Refusal(400, "the Host header is repeated")
         self.host = hosts[0] if hosts else None
-        self.has_body = b"content-length" in headers or b"transfer-encoding" in headers
-        self.has_connection = b"connection" in headers
-        self.is_forwarded = FORWARDED_FOR in headers or FORWARDED_PROTO in headers
+        self.has_body = "content-length" in headers or "transfer-encoding" in headers
+        self.has_connection = "connection" in headers
+        self.is_forwarded = "x-forwarded-for" in headers or "x-forwarded-proto" in headers
 
 
 class Http(Wire):
@@ -51,28 +54,27 @@ class Http(Wire):
         self._forwarding = Forwarding(
             settings.trusted_proxies, settings.trusted_scheme_proxies, warn
         )
-        self._valid_host = b""
+        self._expected = _HeadLayout(())
+        # h11 is chosen in order to have it read every head.
+        self._sightings_to_compile = inf if settings.http_parser == "h11" else SIGHTINGS_TO_COMPILE
+        self._valid_host = ""
         self._date = b""
         self._date_expires = 0.0
 
     def parse(self, data: bytes, origin: Origin, seen: int = 0) -> Request | None:
-        size = data.find(b"\r\n\r\n", seen and max(seen - 3, 0)) + 4
-        if size < 4 or size > self.max_head:
+        layout = self._expected
+        if not seen and (match := layout.stencil(data.decode("latin-1"), 0, self.max_head)):
+            head = data[: match.end()]
+            method, target, version, *values = match.groups()
+        elif 4 <= (size := data.find(b"\r\n\r\n", seen and max(seen - 3, 0)) + 4) <= self.max_head:
+            head = data[:size]
+            layout, (method, target, version), values = self._read_head(head)
+        else:
             self._check_unfinished(data, seen)
             return None
-        head = data[:size]
-        line = head[: head.find(b"\r")]
-        try:
-            method, target, version = line.decode("latin-1").split(" ")
-        except ValueError:
-            raise self._fault(head, line) from None
-        names, values = self._parse_fields(head) or self._parse_unusual(head, line)
-        layout = self._layouts[names]
-        if version != "HTTP/1.1" and version != "HTTP/1.0":
-            raise self._fault(head, line)
         if layout.host is None:
             if version == "HTTP/1.1":
-                raise self._fault(head, line)
+                raise self._fault(head)
         elif values[layout.host] != self._valid_host:
             self._valid_host = _checked_host(values[layout.host])
         if target[0] != "/":
@@ -84,16 +86,32 @@ class Http(Wire):
         root = self.root_path
         path = below(root, script) if root else script
         request = Request(
-            self, head, line, method, target, version, script, root, path, query,
+            self, head, head, method, target, version, script, root, path, query,
             origin, layout, values, version == "HTTP/1.1",
         )  # fmt: skip
         if layout.has_connection:
-            request.keep_alive = _keeps_alive(request.header(b"connection"), version)
+            request.keep_alive = _keeps_alive(request.field("connection"), version)
         if layout.has_body:
             self._frame_body(request)
         if layout.is_forwarded:
             request.origin = self._forwarding.true_origin(request)
         return request
+
+    def _read_head(self, head: bytes) -> tuple[_HeadLayout, list[str], list[str]]:
+        """The layout, the three words of the request line, and the values."""
+        words = head[: head.find(b"\r")].decode("latin-1").split(" ")
+        if len(words) != 3:
+            raise self._fault(head)
+        names, values = self._parse_fields(head) or self._parse_unusual(head)
+        layout = self._layouts[names]
+        if words[2] != "HTTP/1.1" and words[2] != "HTTP/1.0":
+            raise self._fault(head)
+        layout.sightings += 1
+        if layout.sightings >= self._sightings_to_compile:
+            if layout.sightings == self._sightings_to_compile:
+                layout.stencil = header_stencil(layout.names)
+            self._expected = layout
+        return layout, words, values
 
     def _check_unfinished(self, data: bytes, seen: int) -> None:
         """Refuse at once what can never become a head, such as a TLS handshake."""
@@ -104,18 +122,20 @@ class Http(Wire):
         if len(data) >= self.max_head:
             raise head_too_large()
 
-    def _parse_unusual(self, head: bytes, line: bytes) -> tuple[tuple[bytes, ...], list[bytes]]:
+    def _parse_unusual(self, head: bytes) -> tuple[tuple[bytes, ...], list[str]]:
         """The parsers refuse different methods and targets, so give them a line that both take."""
+        line = head.partition(b"\r")[0]
         if _REQUEST_LINE.fullmatch(line):
             fields = self._parse_fields(b"GET / " + head[len(line) - len("HTTP/1.1") :])
             if fields is not None:
                 return fields
-        raise self._fault(head, line)
+        raise self._fault(head)
 
-    def _fault(self, head: bytes, line: bytes) -> Exception:
+    def _fault(self, head: bytes) -> Exception:
         if head.startswith(b"\r\n"):
             return _blank_lines(head)
-        if not (match := _REQUEST_LINE.fullmatch(line)) or _BARE_LF.search(head):
+        match = _REQUEST_LINE.fullmatch(head.partition(b"\r")[0])
+        if not match or _BARE_LF.search(head):
             return Refusal(400, "the request is not valid HTTP")
         if match[1] not in (b"1.0", b"1.1"):
             return Refusal(505, "only HTTP/1.0 and HTTP/1.1 are served")
@@ -126,18 +146,18 @@ class Http(Wire):
         return Refusal(400, "a header is malformed, or the body's length is ambiguous")
 
     def _frame_body(self, request: Request) -> None:
-        length = request.header(b"content-length")
-        coding = request.header(b"transfer-encoding")
+        length = request.field("content-length")
+        coding = request.field("transfer-encoding")
         if coding is None and length is not None:
-            request.length = declared_length(length, self.max_body)
+            request.length = declared_length(length.encode("latin-1"), self.max_body)
             if not request.length:
                 return
             request.decoder = Sized(request.length)
         elif length is None and request.version == "HTTP/1.1" and _is_chunked(coding):
             request.decoder = Chunked(self.max_body)
         else:
-            raise self._fault(request.head, request.line)
-        if b"expect" in request.layout.positions and request.version == "HTTP/1.1":
+            raise self._fault(request.head)
+        if "expect" in request.layout.positions and request.version == "HTTP/1.1":
             request.expects_continue = request.has_token(b"expect", b"100-continue")
 
     def message(self, request: Request, head: ResponseHead, body: bytes) -> bytes:
@@ -188,32 +208,32 @@ def _blank_lines(data: bytes) -> Interjection:
     return Interjection(size)
 
 
-def _checked_host(host: bytes) -> bytes:
+def _checked_host(host: str) -> str:
     if not _HOST.fullmatch(host):
         raise Refusal(400, "the Host header is not a host")
     return host
 
 
-def _origin_form(method: str, target: str, layout: _HeadLayout, values: list[bytes]) -> str:
+def _origin_form(method: str, target: str, layout: _HeadLayout, values: list[str]) -> str:
     """Reduce a whole URL to its path and query. Its host overrules the Host header."""
     if target == "*" and method == "OPTIONS":
         return target
     if not (match := _ABSOLUTE_TARGET.fullmatch(target)):
         raise Refusal(400, "the request target is neither a path nor a URL")
-    host = _checked_host(match[1].encode("latin-1"))
+    host = _checked_host(match[1])
     if layout.host is not None:
         values[layout.host] = host
     return "/" + (match[2] or "").removeprefix("/")
 
 
 @lru_cache(maxsize=16)
-def _keeps_alive(connection: bytes, version: str) -> bool:
-    options = {option.strip(b" \t") for option in connection.lower().split(b",")}
-    return b"close" not in options and (version == "HTTP/1.1" or b"keep-alive" in options)
+def _keeps_alive(connection: str, version: str) -> bool:
+    options = {option.strip(" \t") for option in connection.lower().split(",")}
+    return "close" not in options and (version == "HTTP/1.1" or "keep-alive" in options)
 
 
-def _is_chunked(coding: bytes | None) -> bool:
-    return coding is not None and coding.lower() == b"chunked"
+def _is_chunked(coding: str | None) -> bool:
+    return coding is not None and coding.lower() == "chunked"
 
 
 def _is_sent_in_chunks(request: Request, head: ResponseHead) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -38,7 +39,7 @@ class Request(Struct, gc=False):
     query: str
     origin: Origin
     layout: Layout
-    values: list[bytes]  # in the order of the layout
+    values: Sequence[str]  # in the order of the layout
     keep_alive: bool
     decoder: Decoder | None = None  # None if there is no body
     length: int = 0  # of the body, where it is declared
@@ -46,12 +47,18 @@ class Request(Struct, gc=False):
     fastcgi_id: int = 1
     fastcgi_keep_conn: bool = False
 
-    def header(self, name: bytes) -> bytes | None:
+    def field(self, name: str) -> str | None:
         """The value of a header, given its name in lower case. Repeats are joined."""
         positions = self.layout.positions.get(name)
         if positions is None:
             return None
-        return b", ".join([self.values[position] for position in positions])
+        if len(positions) == 1:
+            return self.values[positions[0]]
+        return ", ".join([self.values[position] for position in positions])
+
+    def header(self, name: bytes) -> bytes | None:
+        value = self.field(name.decode())
+        return None if value is None else value.encode("latin-1")
 
     def has_token(self, name: bytes, token: bytes) -> bool:
         """Whether a header that is a list, such as Connection, holds this word."""

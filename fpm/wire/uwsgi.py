@@ -7,12 +7,14 @@ from fpm.wire.cgi import CgiWire
 from fpm.wire.errors import Refusal, head_too_large
 from fpm.wire.request import Origin, Request
 from fpm.wire.response import ResponseHead
+from fpm.wire.stencil import Sizes
 
 _PACKET_HEADER = struct.Struct("<BHB")  # kind, size, and a second modifier that WSGI leaves unused
 
 
 class Uwsgi(CgiWire):
     name = "uwsgi"
+    sizes = Sizes(lambda size: size.to_bytes(2, "little"), "..", come_first=False)
 
     def parse(self, data: bytes, origin: Origin, seen: int = 0) -> Request | None:
         if data[0] != 0:
@@ -24,28 +26,27 @@ class Uwsgi(CgiWire):
             raise head_too_large()
         if end > len(data):
             return None
-        head = data[:end]
-        strings = _split_strings(head)
-        request = self._request(head, strings[::2], strings[1::2], origin)
+        request = self._request(data[:end], data[_PACKET_HEADER.size : end], origin)
         if request.length:
             request.decoder = Sized(request.length)
         return request
 
     def message(self, request: Request, head: ResponseHead, body: bytes) -> bytes:
-        return self.last_message(b"", head, body)
+        return b"".join((b"HTTP/1.1 ", head.text, b"\r\n", body))
 
     def last_message(self, data: bytes, head: ResponseHead, body: bytes) -> bytes:
         return b"HTTP/1.1 %b\r\n%b" % (head.text, body)
 
-
-def _split_strings(packet: bytes) -> list[bytes]:
-    strings = []
-    at = _PACKET_HEADER.size
-    last = len(packet) - 1
-    while at < last:
-        start = at + 2
-        at = start + packet[at] + (packet[at + 1] << 8)
-        strings.append(packet[start:at])
-    if at != len(packet) or len(strings) % 2:
-        raise Refusal(400, "the uwsgi variables are malformed")
-    return strings
+    @staticmethod
+    def split(block: bytes) -> tuple[list[str], list[str]]:
+        text = block.decode("latin-1")
+        strings = []
+        at = 0
+        last = len(block) - 1
+        while at < last:
+            start = at + 2
+            at = start + block[at] + (block[at + 1] << 8)
+            strings.append(text[start:at])
+        if at != len(block) or len(strings) % 2:
+            raise Refusal(400, "the uwsgi variables are malformed")
+        return strings[::2], strings[1::2]

@@ -41,15 +41,15 @@ def _escape(text: str) -> str:
     return _UNSAFE.sub(lambda match: f"\\x{ord(match[0]):02X}", text)
 
 
-def _header(request: Request, name: bytes) -> str:
-    return (request.header(name) or b"")[:_MAX_HEADER].decode("latin-1")
+def _header(request: Request, name: str) -> str:
+    return (request.field(name) or "")[:_MAX_HEADER]
 
 
 def _user(request: Request) -> str:
     """The name that the client gave for Basic authentication, which nobody here has checked."""
-    if b"authorization" not in request.layout.positions:
+    if "authorization" not in request.layout.positions:
         return ""
-    scheme, _, credentials = _header(request, b"authorization").partition(" ")
+    scheme, _, credentials = _header(request, "authorization").partition(" ")
     try:
         name, colon, _ = base64.b64decode(credentials).decode("latin-1").partition(":")
     except ValueError:
@@ -69,8 +69,8 @@ def _combined(exchange: Exchange, status: int, seconds: float) -> str:
         f"[{_clock(int(time.time() - seconds), _PHP_TIME)}] "
         f'"{_escape(f"{request.method} {request.target[:_MAX_URL]} {request.version}")}" '
         f"{status} {exchange.sent} "
-        f'"{_escape(_header(request, b"referer")) or "-"}" '
-        f'"{_escape(_header(request, b"user-agent")) or "-"}"'
+        f'"{_escape(_header(request, "referer")) or "-"}" '
+        f'"{_escape(_header(request, "user-agent")) or "-"}"'
     )
 
 
@@ -84,9 +84,9 @@ def _json_format(pool: str) -> Field:
             "method": request.method,
             "uri": request.target[:_MAX_URL],
             "protocol": request.version,
-            "host": _header(request, b"host"),
-            "referer": _header(request, b"referer"),
-            "user_agent": _header(request, b"user-agent"),
+            "host": _header(request, "host"),
+            "referer": _header(request, "referer"),
+            "user_agent": _header(request, "user-agent"),
         }
         entry = {"ts": round(time.time() - seconds, 3), "pool": pool, "pid": pid, **texts}
         entry |= {"status": status, "bytes": exchange.sent, "seconds": round(seconds, 6)}
@@ -138,6 +138,7 @@ def _variable(request: Request, key: str) -> str:
         "REMOTE_ADDR": request.origin.client_host,
     }
     if key not in variables:
+        variables |= request.layout.constants
         request.layout.fill(variables, request.values)
     return variables.get(key, "")[:_MAX_URL]
 

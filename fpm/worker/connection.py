@@ -41,31 +41,22 @@ _BODY_READ = 256 * 1024
 _MAX_PIPELINED = 64 * 1024
 
 
-class Connection(Stream):
-    phase = HEAD
+class Connection(Stream, eq=False):
+    board: Switchboard
+    fd: int
+    origin: Origin
+    protocol: Protocol
+    has_proxy_header: bool
+    deadline: float = inf  # for the client to go on
+    phase: int = HEAD
     wire: Wire | None = None
-    pending = b""  # read, and not yet parsed or decoded
+    pending: bytes = b""  # read, and not yet parsed or decoded
     request: Request | None = None
     body: Spool | None = None
     exchange: Exchange | None = None
-    read_size = _HEAD_READ
-    must_linger = False
-    is_surplus = False  # over the limit on open connections
-
-    def __init__(
-        self,
-        board: Switchboard,
-        fd: int,
-        origin: Origin,
-        protocol: Protocol,
-        has_proxy_header: bool,
-    ) -> None:
-        self.board = board
-        self.fd = fd
-        self.origin = origin
-        self.protocol = protocol
-        self.has_proxy_header = has_proxy_header
-        self.deadline = board.now + board.read_limit  # for the client to go on
+    read_size: int = _HEAD_READ
+    must_linger: bool = False
+    is_surplus: bool = False  # over the limit on open connections
 
     def on_event(self, events: int) -> None:
         if events != EPOLLIN:
@@ -94,10 +85,14 @@ class Connection(Stream):
 
     def take_head(self, data: bytes, seen: int = 0) -> None:
         try:
-            if self.wire is None:
-                self._take_opening(data, seen)
-                return
-            request = self.wire.parse(data, self.origin, seen)
+            if (wire := self.wire) is None:
+                if self.has_proxy_header:
+                    self._take_proxy_header(data, seen)
+                    return
+                wire = self.wire = self.board.protocols.choose(self.protocol, data)
+                if self.is_surplus:
+                    raise Refusal(503, "the worker has as many open connections as it may")
+            request = wire.parse(data, self.origin, seen)
         except Refusal as refusal:
             self.refuse(refusal, data)
             return
@@ -116,19 +111,15 @@ class Connection(Stream):
         else:
             self.begin_body(request, Spool(self.board.spool_space))
 
-    def _take_opening(self, data: bytes, seen: int) -> None:
-        if self.has_proxy_header:
-            if (header := read_proxy_header(data, self.origin)) is not None:
-                self.origin, size = header
-                self.has_proxy_header = False
-                data = data[size:]
-            if self.has_proxy_header or not data:
-                self._await_head(data, seen)
-                return
-        self.wire = self.board.protocols.choose(self.protocol, data)
-        if self.is_surplus:
-            raise Refusal(503, "the worker has as many open connections as it may")
-        self.take_head(data)
+    def _take_proxy_header(self, data: bytes, seen: int) -> None:
+        if (header := read_proxy_header(data, self.origin)) is not None:
+            self.origin, size = header
+            self.has_proxy_header = False
+            data = data[size:]
+        if self.has_proxy_header or not data:
+            self._await_head(data, seen)
+        else:
+            self.take_head(data)
 
     def _await_head(self, data: bytes, seen: int) -> None:
         if self.has_eof:
@@ -228,27 +219,29 @@ class Connection(Stream):
         return decoder is not None and not decoder.done and type(decoder) is not Tunnel
 
     def release(self, exchange: Exchange) -> None:
-        if self.exchange is not exchange:
-            return
+        with self.board.baton:
+            if self.exchange is exchange:
+                self.move_on(exchange)
+
+    def move_on(self, exchange: Exchange) -> None:
+        """As `release`, for a caller that holds the baton."""
         board = self.board
-        with board.baton:
-            self.exchange = None
-            board.record(exchange)
-            if self.is_gone:
-                os.close(self.fd)
-                return
-            if not exchange.request.keep_alive:
-                self._end()
-                return
+        self.exchange = None
+        board.record(exchange)
+        if self.is_gone:
+            os.close(self.fd)
+        elif not exchange.request.keep_alive:
+            self._end()
+        elif self.pending or self.outbox is not None or self.has_eof or board.is_leaving:
             self.request = None
-            if self.pending or self.outbox is not None or self.has_eof or board.is_leaving:
-                self._go_on(board.now + board.idle_limit)
-            else:
-                self.phase = HEAD
-                self.deadline = board.now + board.idle_limit
-                if self.interest != EPOLLIN:
-                    self.is_reading = True
-                    self.watch()
+            self._go_on(board.now + board.idle_limit)
+        else:
+            self.request = None
+            self.phase = HEAD
+            self.deadline = board.now + board.idle_limit
+            if self.interest != EPOLLIN:
+                self.is_reading = True
+                self.watch()
 
     def _go_on(self, deadline: float) -> None:
         """Turn to the next request, but only once the client has taken the last response."""
@@ -370,7 +363,8 @@ class Connection(Stream):
     def close(self) -> None:
         if not self.is_gone:
             self.detach()
-            self._drop_body()
+            if self.body is not None:
+                self._drop_body()
             os.close(self.fd)
 
     def _drop_body(self) -> None:

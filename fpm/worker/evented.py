@@ -81,7 +81,7 @@ class EventedWorker(Switchboard):
         assert request is not None
         scope = make_scope(request, self._state)
         exchange: Conversation
-        if b"upgrade" in request.layout.positions and asks_for_websocket(request):
+        if "upgrade" in request.layout.positions and asks_for_websocket(request):
             exchange = WebSocketExchange(request, connection, self.now)
             exchange.prepare(scope, self.post.settings)
             self.begin(connection, exchange)

@@ -149,14 +149,14 @@ class Intake:
 
     def _enrol(self, connection: Connection) -> None:
         board = self._board
+        board.enrol(connection)
         if (
             connection.fd >= self._scarce_descriptor
-            or len(board.connections) >= self._max_connections
+            or len(board.connections) > self._max_connections
         ):
             connection.is_surplus = True
             connection.deadline = board.now + LINGER_SECONDS
             board.sweep_by(connection.deadline)
-        board.enrol(connection)
 
     def _has_spare_descriptors(self) -> bool:
         """The kernel drops a passed descriptor that finds no free number."""

@@ -11,6 +11,8 @@ from select import EPOLLIN, EPOLLOUT, POLLOUT
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
+from msgspec import Struct
+
 from fpm.gateway.exchange import ClientGone, FileSlice
 from fpm.system.descriptors import await_events, reset_on_close, void
 from fpm.wire.base import Buffer
@@ -26,16 +28,15 @@ _BACKLOG_PER_WORKER = 64 * 1024 * 1024
 _MAX_DIRECT_BUFFERS = 256
 
 
-class Stream:
-    # Class attributes are the defaults, so that a new connection sets only what it must.
-    fd: int
+class Stream(Struct, eq=False, gc=False, kw_only=True):
     board: Switchboard
+    fd: int
     outbox: Outbox | None = None
-    interest = UNWATCHED
-    is_reading = True
-    has_eof = False
-    is_gone = False
-    is_awaiting_room = False
+    interest: int = UNWATCHED
+    is_reading: bool = True
+    has_eof: bool = False
+    is_gone: bool = False
+    is_awaiting_room: bool = False
 
     def on_flushed(self) -> None:
         raise NotImplementedError
@@ -54,12 +55,6 @@ class Stream:
             (epoll.register if self.interest == UNWATCHED else epoll.modify)(self.fd, interest)
             self.interest = interest
 
-    def unwatch(self) -> None:
-        # A registration follows the open file, which can outlive this descriptor.
-        if self.interest != UNWATCHED:
-            self.board.epoll.unregister(self.fd)
-            self.interest = UNWATCHED
-
     def sever(self) -> None:
         """Close the socket under an app that may still write to it."""
         if not self.is_gone:
@@ -70,7 +65,9 @@ class Stream:
 
     def detach(self) -> None:
         self.is_gone = True
-        self.unwatch()
+        if self.interest != UNWATCHED:
+            # A registration follows the open file, which can outlive this descriptor.
+            self.board.epoll.unregister(self.fd)
         self.board.forget(self)
         if self.outbox is not None:
             self.outbox.discard()

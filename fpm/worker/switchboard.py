@@ -178,13 +178,16 @@ class Switchboard(ABC):
     # Connections
 
     def enrol(self, connection: Connection) -> None:
+        connection.deadline = self.now + self.read_limit
         self.connections[connection.fd] = connection
         self.handlers[connection.fd] = connection.on_event
         self.cells[CONNECTIONS] = len(self.connections)
 
     def forget(self, stream: Stream) -> None:
         del self.handlers[stream.fd]
-        self.waiting.pop(self.connections.pop(stream.fd), None)
+        connection = self.connections.pop(stream.fd)
+        if self.waiting:
+            self.waiting.pop(connection, None)
         self.cells[CONNECTIONS] = len(self.connections)
         if self.is_leaving:
             self.schedule(self.now)
@@ -287,7 +290,9 @@ class Switchboard(ABC):
 
     def end(self, exchange: Exchange) -> None:
         """The app has returned."""
-        exchange.transport.release(exchange)
+        connection: Connection = exchange.transport  # type: ignore[assignment]
+        if connection.exchange is exchange:
+            connection.move_on(exchange)
         running = self.running
         if (body := running.pop(exchange)) is not None:
             body.close()
