@@ -37,7 +37,11 @@ def settings_options(command: Callable[..., Result]) -> Callable[..., Result]:
 
     decorators = [
         click.argument("app", required=False),
-        click.option("-y", "--config", metavar="PATH", help="A pool file, or a folder of *.conf."),
+        click.option(
+            *("-y", "--config", "--fpm-config"),
+            metavar="PATH",
+            help="A pool file, or a folder of *.conf.",
+        ),
         click.option("--host", metavar="HOST", help="Listen on this host."),
         click.option("--port", metavar="PORT", help="Listen on this port."),
         *map(_option, _WITH_FLAGS),

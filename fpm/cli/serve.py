@@ -29,7 +29,7 @@ allow_root_option = click.option(
 @click.option("-F", "--nodaemonize", is_flag=True, help="Stay in the foreground.")
 @click.option("-D", "--daemonize", is_flag=True, help="Run in the background.")
 @click.option("-O", "--force-stderr", is_flag=True, help="Log to stderr, whatever error_log says.")
-@click.option("-t", "--test", is_flag=True, help="Do as `fpm check`, and exit.")
+@click.option("-t", "--test", count=True, help="Do as `fpm check`, and exit. -tt adds --dump.")
 @allow_root_option
 def serve(
     sources: Sources,
@@ -37,7 +37,7 @@ def serve(
     nodaemonize: bool,
     daemonize: bool,
     force_stderr: bool,
-    test: bool,
+    test: int,
     allow_root: bool,
 ) -> None:
     """Serve APP, or the pools of --config.
@@ -55,7 +55,7 @@ def serve(
     }
     sources = replace(sources, overrides=(*sources.overrides, *filter(flags.get, flags)))
     if test:
-        _check(sources, allow_root, show_dump=False)
+        _check(sources, allow_root, show_dump=test > 1)
         return
     with reporting_bad_settings():
         try:

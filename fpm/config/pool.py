@@ -1,6 +1,7 @@
 """Builds a pool's settings: the defaults that depend on other settings, and whom it trusts."""
 
 import os
+import sys
 from dataclasses import replace
 
 from fpm.config.catalogue import POOL_DIRECTIVES
@@ -57,11 +58,19 @@ def _resolve_folders(draft: Draft, prefix: str, working_folder: str) -> str:
             raise draft.error(name, f"{folder!r} is not a folder")
 
     draft.resolve(POOL_DIRECTIVES["pythonpath"], chdir, options_too=True)
-    if python := draft.resolve(POOL_DIRECTIVES["python"], root + chdir, options_too=True):
-        if os.path.isdir(python):
-            python = draft.values["python"] = os.path.join(python, "bin", "python")
-        if not (os.path.isfile(python) and os.access(python, os.X_OK)):
-            raise draft.error("python", f"there is no interpreter at {python!r}")
+    python = draft.resolve(POOL_DIRECTIVES["python"], chdir, options_too=True)
+    if python and os.path.isdir(root + python):
+        python = draft.values["python"] = os.path.join(python, "bin", "python")
+    if root:
+        # A link in there cannot be followed from out here.
+        if not os.path.lexists(root + (python or sys.executable)):
+            raise draft.error(
+                "python" if python else "chroot",
+                f"there is no interpreter at {python or sys.executable!r} inside the chroot, "
+                "which must hold Python and fpm",
+            )
+    elif python and not (os.path.isfile(python) and os.access(python, os.X_OK)):
+        raise draft.error("python", f"there is no interpreter at {python!r}")
     return prefix
 
 

@@ -26,6 +26,9 @@ class Invocation:
             self._check_user(pool)
         if os.geteuid() != 0:
             config = replace(config, notices=(*config.notices, *_ignored_users(config)))
+        if config.settings.daemonize and not config.settings.error_log and not _stderr_is_a_file():
+            notice = "a daemon's log is discarded once it has started; set error_log to keep it"
+            config = replace(config, notices=(*config.notices, notice))
         first, *others = config.pools
         if self.activated and not others and "listen" not in config.origins[first.name]:
             addresses = (Address("fd", fd=descriptor) for descriptor in self.activated)
@@ -42,6 +45,10 @@ class Invocation:
             raise ConfigError(
                 f"[pool {pool.name}] the app would run as root; set `user`, or allow it with -R"
             )
+
+
+def _stderr_is_a_file() -> bool:
+    return os.path.isfile("/proc/self/fd/2")
 
 
 def _ignored_users(config: Config) -> list[str]:

@@ -16,6 +16,9 @@ from fpm.system.privileges import (
     find_identity,
 )
 
+# The master's interpreter may need these to start and to find fpm, so clear_env spares them.
+_INTERPRETER_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
+
 
 class LaunchError(Exception):
     """The text is for the operator."""
@@ -97,6 +100,8 @@ def _is_own_python(settings: PoolSettings) -> bool:
 
 def _environment(settings: PoolSettings, identity: Identity) -> dict[str, str]:
     environment = {}
+    if _is_own_python(settings):
+        environment = {k: v for k, v in os.environ.items() if k in _INTERPRETER_VARIABLES}
     if not settings.clear_env:
         environment = {k: v for k, v in os.environ.items() if k not in systemd.VARIABLES}
         environment["PWD"] = settings.chdir

@@ -15,7 +15,7 @@ def daemonize() -> Callable[[int], None]:
 
     The original process waits for that exit code, or for the daemon's death, so that errors
     reach the terminal and the shell. 0 means ready, and sends the standard streams to
-    /dev/null. Only the first report counts.
+    /dev/null unless they are files. Only the first report counts.
     """
     _flush_standard_streams()
     reader, writer = os.pipe()
@@ -63,7 +63,7 @@ def _leave_terminal() -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # the listing's own descriptor has been closed
             status = os.fstat(descriptor)
-            if descriptor <= 2 or any(os.path.samestat(status, each) for each in streams):
+            if descriptor == 0 or any(os.path.samestat(status, each) for each in streams):
                 os.dup2(null, descriptor, inheritable=descriptor <= 2)
     os.close(null)
 

@@ -11,6 +11,7 @@ from fpm.system import systemd
 from fpm.system.address import Address
 from fpm.system.privileges import PrivilegeError, describe_ownership
 from fpm.system.socket_file import SocketAccess, SocketFile
+from fpm.system.syn_filter import ignore_new_connections
 
 __all__ = ["ListenError", "Listener", "SocketAccess", "open_listener"]
 
@@ -96,6 +97,8 @@ class Listener:
         # A unix socket keeps its backlog through a shutdown, but TCP resets it.
         if self.is_unix and not self.inherited:
             self.socket.shutdown(socket.SHUT_RD)
+        elif not self.inherited:
+            ignore_new_connections(self.socket)
         waiting: list[int] = []
         with contextlib.suppress(OSError):  # out of descriptors: serve those that were taken
             while (descriptor := self.accept()) is not None:

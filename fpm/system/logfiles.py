@@ -5,6 +5,8 @@ import fcntl
 import os
 import re
 
+from fpm.system.guarded_open import guarded_open
+
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 _OWN_DESCRIPTOR = re.compile(r"/(?:proc/self|dev)/fd/([0-9]{1,9})")
 # Controls, line and paragraph separators, overrides of text direction, and lone surrogates.
@@ -22,7 +24,7 @@ def open_log(target: str) -> int:
         return _duplicate(descriptor, target)
     # Without O_NONBLOCK, opening a FIFO would wait for a reader.
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK
-    descriptor = os.open(target, flags, 0o600)
+    descriptor = guarded_open(target, flags, 0o600)
     os.set_blocking(descriptor, True)
     return descriptor
 

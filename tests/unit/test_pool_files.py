@@ -285,10 +285,12 @@ def test_where_relative_paths_start(load, tmp_path):
     assert pool.pythonpath == (f"{pool.chdir}/a", "/b")
 
 
-def test_chdir_is_inside_chroot(load, tmp_path):
+def test_chdir_and_python_are_inside_chroot(load, tmp_path):
     (tmp_path / "jail/site").mkdir(parents=True)
-    assert load("[www]\nchroot = jail").pools[0].chdir == "/"
-    assert load("[www]\nchroot = jail\nchdir = /site").pools[0].chdir == "/site"
+    (tmp_path / "jail/site/python").touch()
+    assert load("[www]\nchroot = jail\npython = /site/python").pools[0].chdir == "/"
+    [pool] = load("[www]\nchroot = jail\nchdir = /site\npython = python").pools
+    assert (pool.chdir, pool.python) == ("/site", "/site/python")
 
 
 def test_dump_gives_origins_and_hides_the_token(load, tmp_path):

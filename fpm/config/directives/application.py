@@ -94,7 +94,11 @@ class Surroundings:
         shown_default="`--prefix`, else the working folder",
     )
     chroot: str = directive(
-        "chroot", PATH, "", "The workers' root folder. `chdir` and `pythonpath` are inside it."
+        "chroot",
+        PATH,
+        "",
+        "The workers' root folder. `chdir`, `python` and `pythonpath` are inside it, so it must "
+        "hold Python and fpm.",
     )
     chdir: str = directive(
         "chdir",

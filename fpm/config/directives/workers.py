@@ -57,7 +57,10 @@ class Scaling:
         shown_default="required",
     )
     pm_max_spawn_rate: int = directive(
-        "pm.max_spawn_rate", integer(1), "32", "`dynamic`: most workers started at once."
+        "pm.max_spawn_rate",
+        integer(1),
+        "32",
+        "`dynamic`, `ondemand` and `adaptive`: most workers started at once.",
     )
     pm_process_idle_timeout: float = directive(
         "pm.process_idle_timeout", TIME, "10s", "`ondemand`: a worker idle for this long retires."
