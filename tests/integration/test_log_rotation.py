@@ -57,13 +57,10 @@ def test_rotation_under_load_leaves_one_whole_line_for_each_request(serve, folde
 
     traffic.assert_each_ran_once(folder)
     assert len(list(logs.iterdir())) == 6
-    files = (
-        gzip.open(path) if path.suffix == ".gz" else path.open("rb") for path in logs.iterdir()
-    )
     lines = Counter()
-    for file in files:
-        with file:
-            lines.update(line.decode() for line in file)
+    for path in logs.iterdir():
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
+            lines.update(file)
     answers = traffic.answered.values()
     assert lines == Counter(f"{answer.header('x-pid')} POST /count 200\n" for answer in answers)
 
