@@ -75,14 +75,18 @@ class AsgiExchange(Conversation, eq=False):
         if self._knows_disconnect or self.failure:
             raise ClientGone
         if kind == "http.response.start" and self.head is None:
-            status, headers = event["status"], tuple(event.get("headers", ()))
+            status, headers = event["status"], event.get("headers", ())
+            if type(headers) is not list:
+                headers = list(headers)
             try:
                 head = self.head = cached_head_of(status, *headers)
             except TypeError:  # a header that is a list cannot be a key
                 head = self.head = head_of(status, *headers)
             if head.length == UNKNOWN_LENGTH:
                 asyncio.get_running_loop().call_soon(self._open_stream)
-        elif kind == "http.response.body" and not self._is_finished:
+        elif kind == "http.response.body":
+            if self._is_finished:
+                return  # the spec has it ignored
             body = event.get("body", b"")
             if type(body) is not bytes:
                 body = bytes(memoryview(body))

@@ -14,7 +14,7 @@ HIGH_WATER = 256 * 1024  # bytes that may wait, in either direction, before thei
 _SENDS_BETWEEN_YIELDS = 16
 
 
-class Conversation(Exchange, eq=False, gc=True):
+class Conversation(Exchange, eq=False):
     task: asyncio.Task[None] | None = None
     has_eof: bool = False
     _change: asyncio.Event | None = None
@@ -34,6 +34,7 @@ class Conversation(Exchange, eq=False, gc=True):
             self.fail(500)
         finally:
             done(self)
+            self.task = None  # its context may refer back to this exchange
 
     async def receive(self) -> Event:
         raise NotImplementedError
@@ -74,12 +75,9 @@ class Conversation(Exchange, eq=False, gc=True):
 
 
 def head_of(status: int, *headers: tuple[bytes, bytes]) -> ResponseHead:
-    try:
-        return build_head(status_line(status), [(bytes(name), value) for name, value in headers])
-    except TypeError:
-        raise BadResponse(
-            f"the status must be an int and the headers bytes: {status!r}, {headers!r}"
-        ) from None
+    if not isinstance(status, int):
+        raise BadResponse(f"the status must be an int: {status!r}")
+    return build_head(status_line(status), headers)
 
 
 # Most responses repeat the head of a recent one, which then needs no second check.

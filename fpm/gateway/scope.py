@@ -1,6 +1,7 @@
 """A request as an ASGI scope."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any
 
 from fpm.wire.request import Request
@@ -12,37 +13,43 @@ AsgiApp = Callable[
 ]
 
 _HTTP_VERSIONS = {"HTTP/1.0": "1.0", "HTTP/2.0": "2", "HTTP/3.0": "3"}
+# Copying a dict that has every key costs half as much as building one.
+_USUAL: Scope = {
+    "type": "http",
+    "asgi": {"version": "3.0", "spec_version": "2.5"},
+    "http_version": "1.1",
+    "root_path": "",
+    **dict.fromkeys(("method", "scheme", "path", "raw_path", "query_string", "headers")),
+    **dict.fromkeys(("client", "server", "state", "extensions")),
+}
 
 
 def make_scope(request: Request, state: dict[str, Any]) -> Scope:
-    origin = request.origin
-    path = request.mount + request.path
-    mount = request.mount
-    if not path.isascii():
-        path, mount = _as_utf8(path), _as_utf8(mount)
-    return {
-        "type": "http",
-        "asgi": {"version": "3.0", "spec_version": "2.5"},
-        "http_version": _HTTP_VERSIONS.get(request.version, "1.1"),
-        "method": request.method,
-        "scheme": origin.scheme,
-        "root_path": mount,
-        "path": path,
-        "raw_path": request.target.partition("?")[0].encode("latin-1"),
-        "query_string": request.query.encode("latin-1"),
-        "headers": request.layout.header_pairs(request.values),
-        "client": (origin.client_host, _port(origin.client_port) or 0)
-        if origin.client_host
-        else None,
-        "server": (origin.server_host, _port(origin.server_port)),
-        "state": state.copy(),
-        "extensions": {"http.response.pathsend": {}},
-    }
+    scope = _USUAL.copy()
+    origin, path = request.origin, request.path
+    if request.version != "HTTP/1.1":
+        scope["http_version"] = _HTTP_VERSIONS.get(request.version, "1.1")
+    if request.mount:
+        scope["root_path"] = _as_utf8(request.mount)
+        path = request.mount + path
+    scope["method"] = request.method
+    scope["scheme"] = origin.scheme
+    scope["path"] = path if path.isascii() else _as_utf8(path)
+    scope["raw_path"] = request.target.encode("latin-1").partition(b"?")[0]
+    scope["query_string"] = request.query.encode("latin-1")
+    scope["headers"] = request.layout.header_pairs(request.values)
+    if origin.client_host:
+        scope["client"] = (origin.client_host, _port(origin.client_port) or 0)
+    scope["server"] = (origin.server_host, _port(origin.server_port))
+    scope["state"] = state.copy()
+    scope["extensions"] = {"http.response.pathsend": {}}
+    return scope
 
 
 def _as_utf8(text: str) -> str:
     return text.encode("latin-1").decode(errors="replace")
 
 
+@lru_cache(maxsize=1024)
 def _port(text: str) -> int | None:
-    return int(text) if text.isdecimal() else None
+    return int(text) if text.isdecimal() and len(text) < 6 else None

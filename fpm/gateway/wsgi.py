@@ -129,7 +129,7 @@ class WsgiGateway:
         else:
             server = _named_server(environ.get("HTTP_HOST") or "localhost", origin.scheme)
             environ["SERVER_NAME"], environ["SERVER_PORT"] = server
-        if request.decoder is not None:
+        if request.length:
             # Django reads only this many bytes, also of a body that came in chunks.
             environ["CONTENT_LENGTH"] = str(request.length)
         return environ
@@ -150,14 +150,9 @@ def _named_server(host: str, scheme: str) -> tuple[str, str]:
 
 
 def _head(status: str, *headers: tuple[str, str]) -> ResponseHead:
-    try:
-        line = status.encode("latin-1")
-        fields = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
-    except (AttributeError, ValueError, TypeError):
-        raise BadResponse(
-            f"the status and headers must be strings within Latin-1: {status!r}, {headers!r}"
-        ) from None
-    return build_head(line, fields)
+    if not isinstance(status, str):
+        raise BadResponse(f"the status must be a string: {status!r}")
+    return build_head(status, headers)
 
 
 # Most responses repeat the head of a recent one, which then needs no second check.

@@ -34,7 +34,7 @@ class _VariableLayout(Layout):
         # A variable that is set twice takes its last value.
         last = {key: position for position, key in enumerate(keys)}
         headers = [
-            _header_name(key) if key.startswith("HTTP_") or last[key] == position else None
+            _header_name(key) if _may_repeat(key) or last[key] == position else None
             for position, key in enumerate(keys)
         ]
         super().__init__(keys, headers)
@@ -64,6 +64,11 @@ def _visible_key(name: str, trust_remote_user: bool) -> str:
     if name.startswith("wsgi.") or (name == "REMOTE_USER" and not trust_remote_user):
         return HIDDEN
     return name
+
+
+def _may_repeat(key: str) -> bool:
+    # Debian's fastcgi_params sets HTTP_HOST, and a site that needs the port sets it again.
+    return key.startswith("HTTP_") and key != "HTTP_HOST"
 
 
 def _header_name(key: str) -> str | None:
@@ -108,7 +113,7 @@ class CgiWire(Wire):
         origin = Origin(
             client_host or peer.client_host,
             client_port if client_host else peer.client_port,
-            server_host or peer.server_host,
+            server_host or ("localhost" if server_port else peer.server_host),
             server_port or peer.server_port,
             "https" if scheme == "https" or (https and https.lower() != "off") else "http",
         )

@@ -13,9 +13,10 @@ import httptools
 HeadParser = Callable[[bytes], tuple[tuple[bytes, ...], list[str]] | None]
 
 # h11 takes these, and httptools does not: control bytes, a bare CR or LF, a folded line,
-# and a list of lengths.
+# a list of lengths, and a method in lower case.
 _LAX_SYNTAX = re.compile(
-    rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|(?<!\r)\n|\n[ \t]|\ncontent-length:[^\r]*,",
+    rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|(?<!\r)\n|\n[ \t]|\ncontent-length:[^\r]*,"
+    rb"|\A[^ ]*(?-i:[a-z])",
     re.IGNORECASE,
 )
 

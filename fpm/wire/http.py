@@ -21,7 +21,7 @@ from fpm.wire.stencil import SIGHTINGS_TO_COMPILE, header_stencil
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
-_METHOD = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
+_METHOD = rb"[!#$%&'*+.^_`|~0-9A-Z-]+"  # an app would take "head" for HEAD, and fpm would not
 _REQUEST_LINE = re.compile(_METHOD + rb" [\x21-\x7e\x80-\xff]+ HTTP/(\d\.\d)")
 _LINE_START = re.compile(_METHOD + rb"(?: |\Z)|\r\Z")
 _BARE_LF = re.compile(rb"(?<!\r)\n")
@@ -40,7 +40,7 @@ class _HeadLayout(Layout):
             raise Refusal(400, "the Host header is repeated")
         self.host = hosts[0] if hosts else None
         self.has_body = "content-length" in headers or "transfer-encoding" in headers
-        self.has_connection = "connection" in headers
+        self.connection = self.positions.get("connection", [])
         self.is_forwarded = "x-forwarded-for" in headers or "x-forwarded-proto" in headers
 
 
@@ -89,8 +89,9 @@ class Http(Wire):
             self, head, head, method, target, version, script, root, path, query,
             origin, layout, values, version == "HTTP/1.1",
         )  # fmt: skip
-        if layout.has_connection:
-            request.keep_alive = _keeps_alive(request.field("connection"), version)
+        if at := layout.connection:
+            is_plain = len(at) == 1 and values[at[0]] == "keep-alive"
+            request.keep_alive = is_plain or _keeps_alive(request.field("connection"), version)
         if layout.has_body:
             self._frame_body(request)
         if layout.is_forwarded:

@@ -44,6 +44,7 @@ class Intake:
             for sock, endpoint in post.listeners
         }
         self._balance = Balance(post.scoreboard, post.index)
+        self._takes_turns = board.capacity > 1 and not board.streams_bodies
         self._max_connections = post.settings.max_connections or sys.maxsize
         self._scarce_descriptor = first_scarce_descriptor()
 
@@ -111,6 +112,10 @@ class Intake:
         endpoint = entrance.endpoint
         connection = Connection(board, fd, origin, endpoint.protocol, endpoint.has_proxy_header)
         self._enrol(connection)
+        if self._takes_turns and len(board.connections) > 1:
+            # The kernel wakes the first in line, who would get every kept connection.
+            board.epoll.unregister(listener)
+            board.epoll.register(listener, EPOLLIN | EPOLLEXCLUSIVE)
         connection.on_event(EPOLLIN)
 
     def _drop_listener(self, listener: socket.socket) -> None:

@@ -38,10 +38,10 @@ class ThreadedWorker(Switchboard):
             events = self.epoll.poll(timeout, MAX_EVENTS)
             with self.baton:
                 self.is_asleep = False
+                if self.is_watchdog_dozing:
+                    self.wake_watchdog()  # first, since a request may never give the GIL back
                 self.turn(events)
                 self.cells[POLLED_AT] = self.now
-                if self.is_watchdog_dozing:
-                    self.wake_watchdog()
         for _ in self._threads:
             self._jobs.put(None)
         for thread in self._threads:
