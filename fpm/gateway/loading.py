@@ -3,12 +3,13 @@
 import ast
 import difflib
 import functools
-import importlib
+import importlib.util
 import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -29,7 +30,10 @@ def load(spec: str) -> Callable[..., Any]:
     if not expression:
         expression = next((name for name in _USUAL_NAMES if hasattr(module, name)), "")
     if not expression:
-        raise LoadError(f"{source} has neither 'application' nor 'app'; write {source}:NAME")
+        raise LoadError(
+            f"{source} has neither 'application' nor 'app'{_whereabouts(module)}; "
+            f"write {source}:NAME"
+        )
     name, is_call, _ = expression.partition("(")
     found = _look_up(module, source, name.strip())
     if is_call:
@@ -45,20 +49,20 @@ def load(spec: str) -> Callable[..., Any]:
 
 def detect_interface(app: Callable[..., Any], spec: str) -> Interface:
     target = app.func if isinstance(app, functools.partial) else app
-    if inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__):
-        return "asgi"
+    # Sentry's middleware sets __call__ on the instance. A class's own is for its instances.
+    call = target if inspect.isclass(target) else getattr(target, "__call__", target)  # noqa: B004
+    is_async = inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(call)
     try:
         signature = inspect.signature(app)
     except (TypeError, ValueError):
-        return "wsgi"
-    if _takes(signature, 2):
+        return "asgi" if is_async else "wsgi"
+    if _is_factory(signature):
+        raise LoadError(f"{spec} needs no arguments; if it makes the app, write {spec}()")
+    if not is_async and _takes(signature, 2):
         return "wsgi"
     if _takes(signature, 3):
         return "asgi"
-    hint = f"; if it makes the app, write {spec}()" if _takes(signature, 0) else ""
-    raise LoadError(
-        f"{spec} takes neither (environ, start_response) nor (scope, receive, send){hint}"
-    )
+    raise LoadError(f"{spec} takes neither (environ, start_response) nor (scope, receive, send)")
 
 
 def app_traceback(error: BaseException) -> str:
@@ -73,9 +77,12 @@ def app_traceback(error: BaseException) -> str:
 
 
 def _import(source: str) -> ModuleType:
-    name = _module_of_file(source) if source.endswith(".py") or "/" in source else source
+    is_file = source.endswith(".py") or "/" in source
+    name = _module_of_file(source) if is_file else source
+    if not all(name.split(".")):
+        raise LoadError(f"{source!r} is not the name of a module or a file")
     try:
-        return importlib.import_module(name)
+        return _import_file(name, source) if is_file else importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name and f"{name}.".startswith(f"{error.name}."):
             raise LoadError(
@@ -92,23 +99,48 @@ def _module_of_file(path: str) -> str:
     if not os.path.isfile(path):
         raise LoadError(f"there is no file {os.path.abspath(path)}")
     folder, name = os.path.split(os.path.abspath(path).removesuffix(".py"))
+    name = name.replace(".", "_")
     while os.path.isfile(os.path.join(folder, "__init__.py")):
         folder, package = os.path.split(folder)
         name = f"{package}.{name}"
-    sys.path.insert(0, folder)
+    if sys.path[:1] != [folder]:
+        sys.path.insert(0, folder)
     return name.removesuffix(".__init__")
+
+
+def _import_file(name: str, path: str) -> ModuleType:
+    """Import it by name if that finds it, so that the app's own imports get the same module."""
+    path = os.path.abspath(path)
+    found = importlib.util.find_spec(name)
+    if found is not None and found.origin == path:
+        return importlib.import_module(name)
+    if found is not None:
+        name = f"{name}_"  # such as site.py, whose name is taken
+    loader = SourceFileLoader(name, path)
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
 
 
 def _look_up(module: ModuleType, source: str, dotted: str) -> Any:
     found: Any = module
     for name in dotted.split("."):
-        if not hasattr(found, name):
+        try:
+            found = getattr(found, name)
+        except AttributeError:
             near = [usual for usual in _USUAL_NAMES if hasattr(found, usual)]
             near = difflib.get_close_matches(name, dir(found), n=1) or near
             hint = f"; did you mean {near[0]!r}?" if near else ""
-            raise LoadError(f"{source} has no {dotted!r}{hint}")
-        found = getattr(found, name)
+            raise LoadError(f"{source} has no {dotted!r}{hint}{_whereabouts(module)}") from None
     return found
+
+
+def _whereabouts(module: ModuleType) -> str:
+    """The file shows when another module of the same name was found first."""
+    path = getattr(module, "__file__", None)
+    return f" (in {path})" if path else ""
 
 
 def _literal_arguments(expression: str) -> tuple[list[Any], dict[str, Any]]:
@@ -120,6 +152,14 @@ def _literal_arguments(expression: str) -> tuple[list[Any], dict[str, Any]]:
     except (SyntaxError, ValueError):
         pass
     raise LoadError(f"{expression!r} is not a call with literal arguments")
+
+
+def _is_factory(signature: inspect.Signature) -> bool:
+    """Such as create_app(config=None, debug=False), which could be called as a WSGI app."""
+    parameters = signature.parameters
+    is_wrapper = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+    is_app = not parameters.keys().isdisjoint({"start_response", "send"})
+    return _takes(signature, 0) and not is_wrapper and not is_app
 
 
 def _takes(signature: inspect.Signature, count: int) -> bool:
