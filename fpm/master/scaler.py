@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -10,9 +9,10 @@ from typing import TYPE_CHECKING
 from fpm.config.settings import PoolSettings
 from fpm.ipc.messages import ACTIVE_INTERVAL
 from fpm.ipc.scoreboard import ENDED_AT, INFLIGHT, ROWS
+from fpm.master.pressure import PressureGauge
 from fpm.master.queue import TICK
 from fpm.master.timer import Timer
-from fpm.policy.scaling import Demand, Memo, Pressure, scale
+from fpm.policy.scaling import Demand, Memo, scale
 from fpm.policy.sizing import default_workers
 from fpm.system import resources, usage
 
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 MOST_WORKERS = ROWS // 2 - 1  # each may have a draining worker beside it
 
 _BUSY_INTERVAL = 0.05
-_PRESSURE_INTERVAL = 0.05
-_MEMORY_INTERVAL = 5.0
+_CEILING_GAP = 1.0  # a pool that is back at its ceiling within this long never left it
+_CEILING_WARNING_INTERVAL = 60.0
 
 
 class Scaler:
@@ -34,11 +34,10 @@ class Scaler:
         self._default_size = 0
         self._memo = Memo()
         self._timer = Timer(pool.reconcile)
+        self._gauge = PressureGauge(pool)
         self._is_at_ceiling = False
+        self._left_ceiling_at = self._warned_at = -inf
         self._ran_at = self._active_until = 0.0
-        self._pressure: Pressure | None = None
-        self._pressure_at = self._memory_at = -inf
-        self._worker_memory = 0
 
     @property
     def max_children(self) -> int:
@@ -46,6 +45,28 @@ class Scaler:
         if settings.pm == "static":
             return self.chosen_size or settings.pm_max_children or self._default_size or 1
         return max(settings.pm_max_children, self.chosen_size or 0)
+
+    @property
+    def size(self) -> int:
+        """The slots that count towards `process.max`."""
+        return sum(not slot.is_probe for slot in self._pool.slots.values())
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether the pool wants a worker, and `process.max` leaves it none."""
+        return self._is_at_ceiling and not self.size
+
+    def nudge(self, change: int) -> None:
+        """TTIN and TTOU: move a static pool's size, or another pool's minimum."""
+        pool = self._pool
+        room = min(pool.site.room_for(pool), MOST_WORKERS)
+        if pool.settings.pm == "static":
+            self.chosen_size = max(min(min(self.max_children, room) + change, room), 1)
+        elif change > 0:
+            self.chosen_size = min(max(self.size, self.chosen_size or 0) + change, room)
+        else:
+            self.chosen_size = max((self.chosen_size or 0) + change, 0) or None
+        pool.soon()
 
     def choose_default_size(self, first: WorkerProcess, interface: str) -> None:
         """A pool that names no size gets one once its first worker can be measured."""
@@ -76,13 +97,7 @@ class Scaler:
         demand = self._demand(now)
         decision = scale(demand, pool.settings, self._memo, now)
         self._memo = decision.memo
-        if decision.at_ceiling and not self._is_at_ceiling:
-            pool.ledger.ceiling_reached += 1
-            limit = "pm.max_children" if demand.ceiling == self.max_children else "process.max"
-            pool.log.warning(
-                "the pool has reached %s (%d); consider raising it", limit, demand.ceiling
-            )
-        self._is_at_ceiling = decision.at_ceiling
+        self._note_ceiling(decision.at_ceiling, demand.ceiling, now)
         if decision.reason and pool.has_started:
             size = demand.size + decision.grow - len(decision.retire)
             text = f"{demand.size} -> {size} workers: {decision.reason}"
@@ -92,15 +107,33 @@ class Scaler:
         for _ in range(decision.grow):
             pool.add_slot()
         for number in decision.retire:
-            pool.remove_slot(number, decision.reason)
+            if not pool.slots[number].is_probe:
+                pool.remove_slot(number, decision.reason)
         is_busy = pool.settings.pm != "static" and (demand.inflight or now < self._active_until)
         self._timer.set(min(decision.recheck_at or inf, now + _BUSY_INTERVAL if is_busy else inf))
+
+    def _note_ceiling(self, is_at_ceiling: bool, ceiling: int, now: float) -> None:
+        pool = self._pool
+        if self._is_at_ceiling:
+            self._left_ceiling_at = now
+        elif is_at_ceiling and now - self._left_ceiling_at > _CEILING_GAP:
+            pool.ledger.ceiling_reached += 1
+            if now - self._warned_at > _CEILING_WARNING_INTERVAL:
+                self._warned_at = now
+                limit = "pm.max_children" if ceiling == self.max_children else "process.max"
+                pool.log.warning(
+                    "the pool has reached %s, with %d worker(s); consider raising it",
+                    limit,
+                    ceiling,
+                )
+        self._is_at_ceiling = is_at_ceiling
 
     def _demand(self, now: float) -> Demand:
         pool = self._pool
         settings = pool.settings
         serving = pool.serving()
         inflight = {worker: int(worker.row.read(INFLIGHT)) for worker in serving}
+        pool.queue.catch_up()  # or a request that a worker has just taken would count twice
         pool.ledger.note_busy(sum(map(bool, inflight.values())))
         return Demand(
             size=len(pool.slots),
@@ -112,25 +145,6 @@ class Scaler:
             inflight=sum(inflight.values()),
             floor=self.max_children if settings.pm == "static" else self.chosen_size or 0,
             ceiling=min(self.max_children, pool.site.room_for(pool), MOST_WORKERS),
-            pressure=self._measure_pressure(now, serving) if settings.pm == "adaptive" else None,
+            pressure=self._gauge.read(now, serving) if settings.pm == "adaptive" else None,
             slots=pool.slots.keys(),
         )
-
-    def _measure_pressure(self, now: float, serving: list[WorkerProcess]) -> Pressure:
-        if serving and now - self._memory_at > _MEMORY_INTERVAL:
-            self._memory_at = now
-            self._worker_memory = usage.private_memory(serving[0].pid) or 0
-        if self._pressure is None or now - self._pressure_at >= _PRESSURE_INTERVAL:
-            pool = self._pool
-            self._pressure_at = now
-            self._pressure = Pressure(
-                queue_wait=deepcopy(pool.ledger.queue_wait),
-                latency=pool.tally().latency,
-                refused=pool.ledger.rejected + pool.ledger.queue_timeouts,
-                cpu_seconds=resources.cpu_seconds_used(),
-                oldest_wait=pool.queue.oldest_wait(now),
-                cpus=resources.cpu_count(),
-                available_memory=resources.available_memory(),
-                worker_memory=self._worker_memory,
-            )
-        return self._pressure

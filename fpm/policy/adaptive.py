@@ -5,12 +5,14 @@ from math import ceil
 
 from fpm.config.settings import PoolSettings
 from fpm.policy.demand import Demand, Wish
-from fpm.policy.growth import Experience, Reading, Span, plan_growth
+from fpm.policy.growth import FIRST_PATIENCE, Experience, Reading, Span, plan_growth
+from fpm.policy.surge import plan_surge
 
 WINDOW = 0.1  # the least time between two judgements
+READING_PATIENCE = 0.01  # between asks for a reading that is overdue
 LATE_SHARE = 0.05  # targets apply to the 95th percentile
 CPU_SATURATED = 0.9
-CPU_SMOOTHING = 1.0  # seconds; one window alone can fall between two bursts of a cgroup's quota
+SMOOTHING = 1.0  # seconds; one window alone can fall between two bursts of a cgroup's quota
 BACKLOG_TAIL = 1.0  # the load just after a queue clears says nothing about the load to come
 SHRINK_INTERVAL = 1.0
 SHRINK_SHARE = 0.1  # of the pool in one step, and kept spare above the peak
@@ -19,7 +21,10 @@ SHRINK_SHARE = 0.1  # of the pool in one step, and kept spare above the peak
 @dataclass(frozen=True, slots=True)
 class AdaptiveMemo:
     last: Reading | None = None  # where the current window began
+    latest: Reading | None = None
+    onset: Reading | None = None  # from just before the present queue formed
     cpus_used: float = 0.0  # smoothed
+    calm_rate: float = 0.0  # arrivals a second, smoothed over the times with no queue
     goal: int = 0  # the size that the pool is growing to
     held_by: str = ""  # the obstacle to growth that was last logged
     experience: Experience = field(default_factory=Experience)
@@ -34,24 +39,65 @@ def adapt(
 ) -> tuple[Wish, AdaptiveMemo]:
     assert demand.pressure is not None
     least = min(max(settings.pm_min_children, demand.floor), demand.ceiling)
-    reading = Reading(now, demand.pressure, demand.waiting, demand.inflight)
+    ready = demand.size - demand.starting
+    reading = Reading(now, demand.pressure, demand.waiting, demand.inflight, ready, demand.starting)
     wish = Wish(max(demand.size, memo.goal))
 
-    if memo.last is None:
-        memo = replace(memo, last=reading, calm_since=now)
-    elif now >= memo.last.at + WINDOW:
-        window = Span(memo.last, reading)
-        weight = min(window.seconds / CPU_SMOOTHING, 1)
-        cpus_used = memo.cpus_used + weight * (window.cpus_used - memo.cpus_used)
-        memo = replace(memo, last=reading, cpus_used=cpus_used)
-        if missed := _missed_target(window, demand, settings):
-            wish, memo = _under_pressure(missed, window, demand, settings, memo)
-        else:
-            wish, memo = _in_calm(window, demand, settings, memo, least)
+    if memo.last is None or memo.latest is None:
+        memo = replace(memo, last=reading, latest=reading, calm_since=now)
+    elif demand.pressure is not memo.latest.pressure and now > memo.latest.at:
+        before = memo.latest if now - memo.latest.at <= WINDOW else reading
+        onset = (memo.onset or before) if demand.waiting or demand.starting else None
+        if now >= memo.last.at + WINDOW:
+            wish, memo = _judge(Span(memo.last, reading), demand, settings, memo, least)
+        memo = replace(memo, latest=reading, onset=onset)
+        if demand.waiting and onset is not None and onset is not reading:
+            wish, memo = _in_surge(Span(onset, reading), wish, demand, settings, memo)
 
     if wish.size < least:
         wish = Wish(least, f"the pool's minimum is {least}")
-    return replace(wish, recheck_at=_recheck_at(demand, settings, memo, least)), memo
+    elif not wish.size and demand.waiting:
+        wish = Wish(1, f"{demand.waiting} waiting, and no worker")
+    if (recheck_at := _recheck_at(demand, settings, memo, least)) is not None and recheck_at <= now:
+        recheck_at = now + READING_PATIENCE
+    return replace(wish, recheck_at=recheck_at), memo
+
+
+def _judge(
+    window: Span, demand: Demand, settings: PoolSettings, memo: AdaptiveMemo, least: int
+) -> tuple[Wish, AdaptiveMemo]:
+    weight = min(window.seconds / SMOOTHING, 1)
+    cpus_used = memo.cpus_used + weight * (_cpus_used(window, memo) - memo.cpus_used)
+    memo = replace(memo, last=window.end, cpus_used=cpus_used)
+    if memo.onset is None:
+        rate = memo.calm_rate + weight * (window.arrival_rate - memo.calm_rate)
+        memo = replace(memo, calm_rate=rate)
+    if not window.start.ready and (demand.size or demand.waiting):
+        return Wish(max(demand.size, memo.goal)), memo  # those waits were for the app to load
+    if missed := _missed_target(window, demand, settings):
+        return _under_pressure(missed, window, demand, settings, memo)
+    return _in_calm(window, demand, settings, memo, least)
+
+
+def _cpus_used(window: Span, memo: AdaptiveMemo) -> float:
+    """Starting workers can fill the CPUs for a moment, which says nothing about the load."""
+    if not window.had_starts:
+        return window.cpus_used
+    return min(window.cpus_used, max(memo.cpus_used, window.workers_cpu_seconds / window.seconds))
+
+
+def _in_surge(
+    span: Span, wish: Wish, demand: Demand, settings: PoolSettings, memo: AdaptiveMemo
+) -> tuple[Wish, AdaptiveMemo]:
+    if memo.cpus_used >= CPU_SATURATED * span.end.pressure.cpus:
+        return wish, memo
+    goal, figures = plan_surge(span, memo.calm_rate, demand, settings, memo.experience)
+    if goal < max(wish.size, demand.size) + settings.pm_scale_step:
+        return wish, memo
+    experience = replace(memo.experience, stage=None, patience=FIRST_PATIENCE)
+    memo = replace(memo, goal=goal, held_by="", experience=experience)
+    memo = replace(memo, calm_since=span.end.at, peak=0, keep=None)
+    return Wish(goal, figures), memo
 
 
 def _recheck_at(
@@ -96,7 +142,7 @@ def _under_pressure(
 ) -> tuple[Wish, AdaptiveMemo]:
     now, size = window.end.at, demand.size
     memo = replace(memo, calm_since=now, peak=0, keep=None)
-    if demand.starting or size < min(memo.goal, demand.ceiling):
+    if demand.starting or not size or size < min(memo.goal, demand.ceiling):
         memo = replace(memo, experience=replace(memo.experience, stage=None))
         return Wish(max(size, memo.goal)), memo
 
@@ -128,7 +174,7 @@ def _headroom(
 ) -> tuple[int, str, str]:
     """How many more workers the machine can carry; if none, the obstacle and its figures."""
     pressure = window.end.pressure
-    used = max(window.cpus_used, memo.cpus_used)
+    used = max(_cpus_used(window, memo), memo.cpus_used)
     if used >= CPU_SATURATED * pressure.cpus:
         return 0, "cpu", f"the CPUs are saturated ({used:.1f} of {pressure.cpus:g} in use)"
     room = max(demand.ceiling, 1)
@@ -157,7 +203,9 @@ def _in_calm(
         worthwhile = demand.size - needed > 2 * settings.pm_scale_step or needed == least
         memo = AdaptiveMemo(
             last=memo.last,
+            latest=memo.latest,
             cpus_used=memo.cpus_used,
+            calm_rate=memo.calm_rate,
             experience=replace(memo.experience, trial=None, plateau=None),
             calm_since=now,
             keep=needed if worthwhile else None,

@@ -19,6 +19,7 @@ class Pressure:
     cpus: float
     available_memory: int
     worker_memory: int  # 0 while unknown
+    workers_cpu_seconds: float = 0.0  # a counter: used by this pool's workers once ready
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,8 @@ class Reading:
     pressure: Pressure
     waiting: int
     inflight: int
+    ready: int  # workers
+    starting: int
 
 
 class Span:
@@ -43,6 +45,10 @@ class Span:
         self.throughput = self.finished / self.seconds
         self.request_seconds = self.latency.seconds / self.finished if self.finished else 0.0
         self.cpus_used = (end.pressure.cpu_seconds - start.pressure.cpu_seconds) / self.seconds
+        self.workers_cpu_seconds = (
+            end.pressure.workers_cpu_seconds - start.pressure.workers_cpu_seconds
+        )
+        self.had_starts = end.starting > 0 or end.ready > start.ready
         added = end.waiting + end.inflight - start.waiting - start.inflight
         self.arrival_rate = (self.finished + self.refused + added) / self.seconds
 
@@ -68,7 +74,8 @@ class Plateau:
 @dataclass(frozen=True, slots=True)
 class Experience:
     usual_seconds: float = 0.0  # a request's time when the pool's own size does not slow it
-    samples: int = 0  # requests behind that average, up to SAMPLE
+    usual_cpu_seconds: float = 0.0
+    samples: int = 0  # requests behind those averages, up to SAMPLE
     stage: Reading | None = None  # since when the pool has been under pressure at this size
     patience: float = 0.0  # how long to wait for a request to finish; 0 before the first step
     trial: Trial | None = None
@@ -84,7 +91,15 @@ class Experience:
             return self
         samples = self.samples + window.finished
         usual = (self.usual_seconds * self.samples + window.latency.seconds) / samples
-        return replace(self, usual_seconds=usual, samples=min(samples, SAMPLE))
+        cpu = (self.usual_cpu_seconds * self.samples + window.workers_cpu_seconds) / samples
+        return replace(
+            self, usual_seconds=usual, usual_cpu_seconds=cpu, samples=min(samples, SAMPLE)
+        )
+
+
+def with_margin(requests: float) -> float:
+    """Room for an average number of requests at once, which varies by about its square root."""
+    return max(requests, 0) + 2 * sqrt(max(requests, 0))
 
 
 def plan_growth(
@@ -128,6 +143,10 @@ def plan_growth(
             return size, "", past  # the backlog is already clearing
         if past.samples < FIRST_SAMPLE:
             goal = stepped  # faster growth could slow the very requests that set the usual time
+        if stage.throughput >= UTILISATION * stage.arrival_rate:
+            # The pool about keeps up, so this step is the last, and leaves room for chance.
+            load = min(stage.arrival_rate * past.usual_seconds, lanes)
+            goal = max(goal, ceil(with_margin(load) / (lanes / size)))
         return max(goal, stepped), figures, replace(past, stage=None, patience=FIRST_PATIENCE)
 
     # Requests are slower than usual. Double the pool once to see whether its size is the cause.

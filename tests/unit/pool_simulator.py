@@ -212,6 +212,7 @@ class Simulation:
             cpus=self.cpus,
             available_memory=self.memory - size * WORKER_MEMORY,
             worker_memory=WORKER_MEMORY,
+            workers_cpu_seconds=self.cpu.seconds_used(),
         )
         return Demand(
             size=size,
