@@ -5,6 +5,7 @@ import click
 from fpm import __version__
 from fpm.cli.control import COMMANDS
 from fpm.cli.serve import check, serve
+from fpm.cli.size import size
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -13,5 +14,5 @@ def main() -> None:
     """A pre-fork WSGI and ASGI server in the style of PHP-FPM."""
 
 
-for command in (serve, check, *COMMANDS):
+for command in (serve, check, size, *COMMANDS):
     main.add_command(command)

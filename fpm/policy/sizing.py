@@ -103,9 +103,9 @@ def recommend(
     return Advice(workers, threads, draining, pool_size, fits, tuple(reasons))
 
 
-def render_advice(advice: Advice) -> str:
+def render_advice(advice: Advice, pool: str = "www") -> str:
     """A section for a pool file, with the reasoning as comments."""
-    lines = ["[www]"]
+    lines = [f"[{pool}]"]
     for reason in advice.reasons:
         lines += wrap(reason, 88, initial_indent="; ", subsequent_indent=";   ")
     lines += [
