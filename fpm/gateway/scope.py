@@ -13,14 +13,14 @@ AsgiApp = Callable[
 ]
 
 _HTTP_VERSIONS = {"HTTP/1.0": "1.0", "HTTP/2.0": "2", "HTTP/3.0": "3"}
+_VERSIONS = {"version": "3.0", "spec_version": "2.5"}
 # Copying a dict that has every key costs half as much as building one.
 _USUAL: Scope = {
     "type": "http",
-    "asgi": {"version": "3.0", "spec_version": "2.5"},
     "http_version": "1.1",
     "root_path": "",
     **dict.fromkeys(("method", "scheme", "path", "raw_path", "query_string", "headers")),
-    **dict.fromkeys(("client", "server", "state", "extensions")),
+    **dict.fromkeys(("asgi", "client", "server", "state", "extensions")),
 }
 
 
@@ -32,6 +32,7 @@ def make_scope(request: Request, state: dict[str, Any]) -> Scope:
     if request.mount:
         scope["root_path"] = _as_utf8(request.mount)
         path = request.mount + path
+    scope["asgi"] = _VERSIONS.copy()
     scope["method"] = request.method
     scope["scheme"] = origin.scheme
     scope["path"] = path if path.isascii() else _as_utf8(path)

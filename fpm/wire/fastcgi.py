@@ -160,7 +160,9 @@ class FastCgi(CgiWire):
 
     def last_message(self, data: bytes, head: ResponseHead, body: bytes) -> bytes:
         request_id = int.from_bytes(data[2:4]) or 1
-        records = _stdout(request_id, b"Status: %b\r\n%b" % (head.text, body))
+        # As php-fpm, say nothing of a 200: health-check scripts skip the head by counting lines.
+        content = (b"Status: %b\r\n%b" % (head.text, body)).removeprefix(b"Status: 200 OK\r\n")
+        records = _stdout(request_id, content)
         is_kept = int.from_bytes(data[10:11]) & KEEP_CONN
         return b"".join([*records, _ending(request_id), _DO_NOT_REUSE if is_kept else b""])
 
