@@ -58,6 +58,8 @@ class Chunked(_Decoder):
                 at = end
             elif len(data) - at >= MAX_CHUNK_LINE:
                 raise Refusal(400, "a line of the chunked body is too long")
+            elif self.expecting == "break" and data[at:] != b"\r":
+                raise Refusal(400, "the chunked body is malformed")
             else:
                 break
         return b"".join(pieces), data[at:]

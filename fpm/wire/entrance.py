@@ -17,7 +17,9 @@ class Entrance:
         """The origin for an address from accept(), or None if it is not an allowed client."""
         if self._unix_origin is not None:
             return self._unix_origin
-        host = peer[0].removeprefix("::ffff:")  # IPv4, on a listener for both families
+        host = peer[0]
+        if host[0] == ":" and "." in host:
+            host = host.removeprefix("::ffff:")  # IPv4, on a listener for both families
         if self._allowed is not None and not self._allowed.holds(host):
             return None
         return Origin(host, str(peer[1]), self.endpoint.host, self.endpoint.port)

@@ -12,15 +12,21 @@ FORWARDED_FOR = b"x-forwarded-for"
 FORWARDED_PROTO = b"x-forwarded-proto"
 
 _SCHEMES = {b"http": "http", b"https": "https", b"ws": "http", b"wss": "https"}
+_LONGEST_ADDRESS = 45
+
+
+def plain_address(address: str | bytes) -> str:
+    """The usual spelling, with IPv4 as itself where a socket for both families has wrapped it."""
+    parsed = ipaddress.ip_address(address)
+    return str(getattr(parsed, "ipv4_mapped", None) or parsed)
 
 
 @lru_cache(maxsize=1024)
-def _parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _forwarded_address(host: str) -> str:
     try:
-        address = ipaddress.ip_address(host)
+        return "" if "%" in host else plain_address(host)  # any text may follow a zone's %
     except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
+        return ""
 
 
 class Networks:
@@ -36,8 +42,8 @@ class Networks:
     def _holds(self, host: str) -> bool:
         if self.is_everyone or not host:
             return self.is_everyone or self._has_unix
-        address = _parse_ip(host)
-        return address is not None and any(address in network for network in self._networks)
+        address = ipaddress.ip_address(host)
+        return any(address in network for network in self._networks)
 
 
 class Forwarding:
@@ -71,7 +77,7 @@ class Forwarding:
         client = ""
         for hop in reversed(hops.split(",")):
             host = _without_port(hop.strip())
-            if _parse_ip(host) is None:
+            if len(host) > _LONGEST_ADDRESS or not (host := _forwarded_address(host)):
                 break
             client = host
             if self._proxies.is_everyone or not self._proxies.holds(host):

@@ -5,6 +5,7 @@ import re
 import struct
 
 from fpm.wire.errors import Refusal
+from fpm.wire.forwarding import plain_address
 from fpm.wire.request import Origin
 
 _TEXT_START = b"PROXY "
@@ -44,7 +45,7 @@ def _read_text(data: bytes, origin: Origin) -> tuple[Origin, int] | None:
     client_port, server_port = int(match[4]), int(match[5])
     if max(client_port, server_port) > 65535 or b"%" in match[0]:
         raise ValueError
-    return Origin(str(client), str(client_port), str(server), str(server_port)), size
+    return _origin(client.packed, server.packed, client_port, server_port), size
 
 
 def _read_binary(data: bytes, origin: Origin) -> tuple[Origin, int] | None:
@@ -58,8 +59,8 @@ def _read_binary(data: bytes, origin: Origin) -> tuple[Origin, int] | None:
         return None
     if command == _LOCAL or family not in _ADDRESSES:
         return origin, size
-    *hosts, client_port, server_port = _ADDRESSES[family].unpack_from(
-        data[_BINARY_HEADER.size : size]
-    )
-    client, server = (str(ipaddress.ip_address(host)) for host in hosts)
-    return Origin(client, str(client_port), server, str(server_port)), size
+    return _origin(*_ADDRESSES[family].unpack_from(data[_BINARY_HEADER.size : size])), size
+
+
+def _origin(client: bytes, server: bytes, client_port: int, server_port: int) -> Origin:
+    return Origin(plain_address(client), str(client_port), plain_address(server), str(server_port))

@@ -11,6 +11,7 @@ from fpm.wire.errors import Refusal
 
 MAX_IN_MEMORY = 256 * 1024
 _MEMORY_PER_WORKER = 32 * 1024 * 1024
+_MAX_CHUNKS = 64  # each is an object, so a trickled body would take many times its size
 
 
 class SpoolSpace:
@@ -58,6 +59,8 @@ class Spool:
         ):
             self._chunks.append(chunk)
             self._space.memory_left -= size
+            if len(self._chunks) > _MAX_CHUNKS:
+                self._chunks = [self.in_memory()]
         else:
             self._space.require_disk(size)
             try:
