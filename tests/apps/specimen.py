@@ -5,6 +5,7 @@ arguments as a Python literal. Notes and other files are in $TEST_FOLDER.
 
 The steps of `respond` are:
     b"..."              send these bytes
+    0.5                 wait this many seconds
     ("fill", N, SIZE)   send N blocks of SIZE bytes
     ("wait", NAME)      wait until there is such a file
     ("fail",)           raise an error
@@ -88,9 +89,8 @@ class Wsgi:
         self.start("200 OK", [*PLAIN, ("X-Pid", str(os.getpid()))])
         return [repr(value).encode()]
 
-    def describe(self, notes=None):
+    def describe(self):
         environ = self.environ
-        note(notes, "called")
         seen = {
             "method": environ["REQUEST_METHOD"],
             "mount": environ["SCRIPT_NAME"],
@@ -110,8 +110,7 @@ class Wsgi:
         environ.clear()  # which must not reach the next request
         return self.answer(seen)
 
-    def digest(self, notes=None):
-        note(notes, "called")
+    def digest(self):
         size = checksum = 0
         while data := self.environ["wsgi.input"].read(65536):
             size, checksum = size + len(data), zlib.crc32(data, checksum)
@@ -206,9 +205,8 @@ class Asgi:
                 raise ClientDisconnect
             yield event.get("body", b"")
 
-    async def describe(self, notes=None):
+    async def describe(self):
         scope, headers = self.scope, {}
-        note(notes, "called")
         for name, value in scope["headers"]:
             headers.setdefault(name.decode("latin-1"), []).append(value.decode("latin-1"))
         seen = {
@@ -227,8 +225,9 @@ class Asgi:
             if isinstance(value, dict | list):
                 value.clear()
 
-    async def digest(self, notes=None):
-        note(notes, "called")
+    async def digest(self, wait=None):
+        for seconds in _play([("wait", wait)] if wait else []):
+            await asyncio.sleep(seconds)
         size = checksum = 0
         async for data in self.pieces():
             size, checksum = size + len(data), zlib.crc32(data, checksum)

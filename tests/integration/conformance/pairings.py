@@ -155,6 +155,11 @@ class Fleet(contextlib.ExitStack):
             self._started[key] = start_specimen(self._serve, gateway, parser, **directives)
         return pair(self._started[key], wire, gateway)
 
+    def twin(self, pairing, **directives):
+        """The same protocol and gateway, on a server with other settings."""
+        wire = pairing.protocol.replace("http", "httptools")
+        return self.pairing(wire, pairing.gateway, **directives)
+
     def behind_nginx(self, pairing, **options):
         key = (pairing.address, repr(options))
         if key not in self._started:

@@ -84,8 +84,7 @@ def test_an_underscore_never_stands_in_for_a_hyphen(pairing, proxied, order):
 @pytest.mark.parametrize("target", ["/app/x", "/x"])
 @over(["httptools", *CGI], ["wsgi", "asgi"])
 def test_root_path_holds_whether_or_not_the_proxy_stripped_it(fleet, pairing, target):
-    wire = pairing.protocol.replace("http", "httptools")
-    mounted = fleet.pairing(wire, pairing.gateway, root_path="/app")
+    mounted = fleet.twin(pairing, root_path="/app")
     seen = mounted.sees("GET", target)["native"]
     if pairing.gateway == "asgi":
         assert (seen["root_path"], seen["path"]) == ("/app", "/app/x")
