@@ -1,0 +1,1 @@
+"""Fuzz targets for the parsers that fpm wrote. The property tests share their checks."""
