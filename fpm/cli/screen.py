@@ -18,10 +18,8 @@ from rich.text import Text
 
 from fpm.cli.client import Client
 from fpm.cli.readings import Reading, parse_readings
-from fpm.cli.views import HISTORY, POOL_LINES, pool_lines, stack_lines
+from fpm.cli.views import HISTORY, pool_lines, screen_lines, stack_lines
 from fpm.ipc.snapshot import WorkerStacks
-
-_MIN_ROWS = 3
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -40,8 +38,7 @@ def watch(client: Client, interval: float, count: int | None) -> None:
         if console.is_terminal and not console.is_dumb_terminal:
             with _keyboard() as wait, console.screen() as screen:
                 for pools in islice(_histories(client, lambda: wait(interval)), count):
-                    rows = max((console.height + 1) // max(len(pools), 1) - POOL_LINES, _MIN_ROWS)
-                    screen.update(_page(pool_lines(history, rows) for history in pools))
+                    screen.update(_page([screen_lines(pools, console.height)]))
         else:
             for pools in islice(_histories(client, lambda: time.sleep(interval)), count):
                 _print_cropped(console, map(pool_lines, pools))

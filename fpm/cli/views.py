@@ -4,8 +4,9 @@ The columns are padded by hand because rich's Table is slow for hundreds of rows
 parsed as markup, and whatever the master relays goes through `printable`.
 """
 
+import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 from rich.text import Text
 
@@ -23,8 +24,9 @@ from fpm.system.logfiles import printable
 
 HISTORY = 28  # bars in a sparkline
 RECENT = 10  # intervals behind the rate and percentiles
-POOL_LINES = 9  # the most that a pool takes beside its workers' rows
 
+_MIN_ROWS = 3
+_OWN_FRAME = re.compile(r"/fpm/(worker|gateway)/\w+\.py:\d+$|<frozen runpy>")
 _BARS = "▁▂▃▄▅▆▇█"
 _STYLES = {
     "starting": "cyan",
@@ -37,15 +39,37 @@ _STYLES = {
 }
 
 
+def screen_lines(pools: Sequence[Sequence[Reading]], height: int) -> list[Text]:
+    """Each pool's history, within `height` lines. Rows that one pool leaves go to the others."""
+    summaries = [_summary(history) for history in pools]
+    counts = [len(history[-1].pool.workers) for history in pools]
+    room = height + 1 - sum(map(len, summaries)) - len(pools) - sum(map(bool, counts))
+    rows = max([*counts, _MIN_ROWS])
+    while rows > _MIN_ROWS and sum(min(count, rows) for count in counts) > room:
+        rows -= 1
+    lines: list[Text] = []
+    for summary, history in zip(summaries, pools, strict=True):
+        lines += [*summary, *_table(history, rows), Text()]
+    if len(lines) - 1 <= height:
+        return lines[:-1]
+    return [*lines[: height - 1], Text("the rest does not fit; fpm status lists all", "dim")]
+
+
 def pool_lines(history: Sequence[Reading], max_rows: int | None = None) -> list[Text]:
+    return _summary(history) + _table(history, max_rows)
+
+
+def _summary(history: Sequence[Reading]) -> list[Text]:
     """With one reading the figures cover the pool's whole life, and with more they are recent."""
     now = history[-1]
-    lines = [_title(now), _worker_counts(now.pool), *_traffic(history)]
-    if len(history) > 1:
-        lines.append(_trends(history))
+    lines = [_title(now), _worker_counts(now.pool), _restarts(now.pool), *_traffic(history)]
+    return [*lines, _trends(history)] if len(history) > 1 else lines
+
+
+def _table(history: Sequence[Reading], max_rows: int | None) -> list[Text]:
+    workers = history[-1].pool.workers
     heading = "SLOT     PID GEN STATE    SERVED   MEM    CPU    AGE REQUEST"
-    lines.append(Text(heading, "bold"))
-    workers = now.pool.workers
+    lines = [Text(heading, "bold")] if workers else []
     if max_rows is None or len(workers) <= max_rows:
         return lines + [_row(worker, history) for worker in workers]
     shown = {worker.pid for worker in sorted(workers, key=_dullness)[: max_rows - 1]}
@@ -60,8 +84,13 @@ def stack_lines(worker: WorkerStacks) -> list[Text]:
         if stack.request:
             line.append(f": {_request(stack.request)}", "yellow")
             line.append(f" for {duration(stack.request.seconds)}")
-        lines += [line, *(Text(f"    {printable(frame)}") for frame in stack.frames)]
+        lines += [line, *(Text(f"    {printable(frame)}") for frame in _of_app(stack.frames))]
     return lines
+
+
+def _of_app(frames: list[str]) -> list[str]:
+    """Without fpm's outer frames, unless they are all that there is."""
+    return [*dropwhile(_OWN_FRAME.search, reversed(frames))][::-1] or frames
 
 
 def duration(seconds: float) -> str:
@@ -114,12 +143,13 @@ def _title(now: Reading) -> Text:
 
 def _worker_counts(pool: PoolSnapshot) -> Text:
     counts = ", ".join(f"{n} {name}" for name, n in count_activities(pool).items() if n) or "none"
-    return _labelled(
-        "workers",
-        f"{counts} ({printable(pool.process_manager)}, max {pool.max_children}); ",
-        f"{_count(sum(pool.recycles.values()))} recycled, ",
-        _trouble(pool.crashes_total, "crashed"),
-    )
+    limit = f"{printable(pool.process_manager)}, max {pool.max_children}"
+    return _labelled("workers", f"{counts} ({limit})")
+
+
+def _restarts(pool: PoolSnapshot) -> Text:
+    recycled = f"{_count(sum(pool.recycles.values()))} recycled, "
+    return _labelled("restarts", recycled, _trouble(pool.crashes_total, "crashed"))
 
 
 def _traffic(history: Sequence[Reading]) -> list[Text]:
@@ -137,7 +167,12 @@ def _traffic(history: Sequence[Reading]) -> list[Text]:
             ", ",
             _trouble(pool.request_timeouts_total, "timed out"),
         ),
-        _labelled("latency", _percentiles(period.latency)),
+        _labelled(
+            "latency",
+            f"{_percentiles(period.latency):<33}",
+            ("wait  ", "dim"),
+            _percentiles(period.queue_wait),
+        ),
         _labelled(
             "queue",
             _trouble(pool.queue_depth, "waiting"),
@@ -146,7 +181,6 @@ def _traffic(history: Sequence[Reading]) -> list[Text]:
             ", ",
             _trouble(pool.queue_timeouts_total, "timed out"),
         ),
-        _labelled("wait", _percentiles(period.queue_wait)),
     ]
 
 
@@ -196,4 +230,6 @@ def _cpu(pid: int, history: Sequence[Reading]) -> str:
         share = cpu_share(history[-2], history[-1], pid)
         return "-" if share is None else f"{share:.0%}"
     seconds = history[-1].usage[pid].cpu_seconds
-    return "-" if seconds is None else duration(seconds)
+    if seconds is None:
+        return "-"
+    return f"{seconds:.2f}s" if seconds < 9.95 else duration(seconds)  # the kernel counts by 10 ms

@@ -98,7 +98,7 @@ def _is_own_python(settings: PoolSettings) -> bool:
     return os.path.dirname(settings.python) == os.path.realpath(os.path.dirname(sys.executable))
 
 
-def _environment(settings: PoolSettings, identity: Identity) -> dict[str, str]:
+def _environment(settings: PoolSettings, identity: Identity) -> dict[str, str | bytes]:
     environment = {}
     if _is_own_python(settings):
         environment = {k: v for k, v in os.environ.items() if k in _INTERPRETER_VARIABLES}
@@ -107,4 +107,6 @@ def _environment(settings: PoolSettings, identity: Identity) -> dict[str, str]:
         environment["PWD"] = settings.chdir
     if settings.clear_env or identity.uid != os.geteuid():
         environment |= {"USER": identity.name, "HOME": identity.home or "/"}
-    return environment | settings.env
+    # Pool files are UTF-8, whatever the master's locale.
+    own = {name: value.encode(errors="surrogateescape") for name, value in settings.env.items()}
+    return {**environment, **own}

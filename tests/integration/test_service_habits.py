@@ -1,5 +1,6 @@
 """php-fpm's flags, the pid file, systemd's protocols, and the pool file that fpm ships."""
 
+import json
 import os
 import re
 import shutil
@@ -112,6 +113,13 @@ def test_a_test_of_the_settings_makes_nothing_and_a_dump_gives_origins(folder, o
     assert run_fpm("serve", *options, "-t", "-o", "pm=statik").returncode == 78
     assert run_fpm("serve", *options, "-t", "-o", "app=absent").returncode == 1
     assert not os.listdir(folder / "prefix")
+
+
+def test_a_pool_files_variables_reach_the_app_whatever_the_masters_locale(serve, folder):
+    (folder / "pool.conf").write_text("[www]\nenv[NAME] = Zoë\n", "utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    server = serve("tests.apps.insider:wsgi", "-Ry", "pool.conf", "-w", 1, environ=ascii_only)
+    assert json.loads(server.get("/").body)["environ"]["NAME"] == "Zoë"
 
 
 def test_systemd_is_told_each_change_of_state(serve, folder, cleanup):

@@ -11,7 +11,7 @@ import pytest
 from rich.cells import cell_len
 
 from fpm.cli.readings import Reading
-from fpm.cli.views import duration, pool_lines
+from fpm.cli.views import duration, pool_lines, screen_lines
 from fpm.ipc.snapshot import Histogram
 from fpm.report.runtime import Usage
 from fpm.system.control_socket import (
@@ -212,6 +212,19 @@ def test_a_short_screen_keeps_the_workers_that_matter():
     *_, starting, busy, rest = (line.plain for line in pool_lines([reading], max_rows=3))
     assert (starting.split()[0], busy.split()[0]) == ("12", "17")
     assert rest.startswith("and 18 more")
+
+
+def test_pools_share_the_screen_by_their_need():
+    def history(size):
+        pool = make_pool(workers=[make_worker(slot, pid=slot) for slot in range(size)])
+        return [Reading(pool, dict.fromkeys(range(size), Usage(None, 0)), 1)]
+
+    lines = [line.plain for line in screen_lines([history(20), history(0)], 24)]
+    assert len(lines) == 24
+    assert "and 11 more; fpm status lists all" in lines
+    assert "0.00s" in lines[7]
+    lines = [line.plain for line in screen_lines([history(2)] * 5, 24)]
+    assert len(lines) == 24 and "does not fit" in lines[-1]
 
 
 def test_durations_fit_their_column():
