@@ -87,8 +87,6 @@ class FastCgi(CgiWire):
         params: list[bytes] = []
         at = request_id = 0
         while True:
-            if at > self.max_head or len(params) > _MAX_HEAD_RECORDS:
-                raise head_too_large()
             start = at + _HEADER_SIZE
             if start > len(data):
                 return None
@@ -96,6 +94,8 @@ class FastCgi(CgiWire):
             if version != VERSION:
                 raise Refusal(400, "the request is not valid FastCGI")
             at = start + size + padding
+            if at > self.max_head or len(params) > _MAX_HEAD_RECORDS:
+                raise head_too_large()
             if at > len(data):
                 return None
             content = data[start : start + size]

@@ -40,6 +40,8 @@ def httptools_parser() -> HeadParser:
 
     def parse(head: bytes) -> tuple[tuple[bytes, ...], list[str]] | None:
         nonlocal names, values
+        if head.startswith(b"\n"):
+            return None  # httptools would skip it, and the app find it in the method
         names, values = [], []
         try:
             feed(head)

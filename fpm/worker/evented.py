@@ -140,7 +140,7 @@ class EventedWorker(Switchboard):
     def _stand_in(self, now: float) -> None:
         """The loop is blocked. Pass on the connections that the app does not know of."""
         self.now = now
-        self._is_blocked = True
+        self._is_blocked = self.is_slow = True
         self.cells[AVAILABLE] = 0.0
         self.intake.pause()
         if self.should_share(self._probed_at or now):

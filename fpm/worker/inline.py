@@ -8,9 +8,12 @@ from time import monotonic
 from fpm.gateway.exchange import Exchange
 from fpm.gateway.wsgi import WsgiExchange, WsgiGateway
 from fpm.ipc.scoreboard import POLLED_AT, QUEUED
-from fpm.worker.connection import Connection
+from fpm.worker.connection import HEAD, Connection
+from fpm.worker.lookout import Lookout
 from fpm.worker.post import Post
 from fpm.worker.switchboard import MAX_EVENTS, QUEUE_AFTER, SHARE_AFTER, Doze, Switchboard
+
+_SECOND_LOOK = 0.001
 
 
 class InlineWorker(Switchboard):
@@ -20,6 +23,7 @@ class InlineWorker(Switchboard):
         self._share_at = 0.0
         self._is_overtaken = False  # the watchdog has polled since the main thread did
         self._overtaken: Exchange | None = None
+        self._lookout = Lookout()
 
     def run(self) -> None:
         poll, handlers, baton = self.epoll.poll, self.handlers, self.baton
@@ -38,7 +42,7 @@ class InlineWorker(Switchboard):
             if self.is_slow and self.master_cells[QUEUED]:
                 self.intake.take_from_feed()
             for fd, mask in events:
-                if self.now > self._share_at and self._shares_the_rest():
+                if self.now > self._share_at and self._shares_the_rest(events[-1][0]):
                     break
                 if (handler := handlers.get(fd)) is not None:
                     handler(mask)
@@ -59,12 +63,16 @@ class InlineWorker(Switchboard):
             self.wake_watchdog()
         self.end(exchange)
 
-    def _shares_the_rest(self) -> bool:
+    def _shares_the_rest(self, last_fd: int) -> bool:
         """After many short calls in a row, read what is left and let `tick` pass it on."""
         if self._is_overtaken:
             return True
         self._share_at = self.now + SHARE_AFTER
         if not self.should_share(self.polled_at):
+            last = self.connections.get(last_fd)
+            is_movable = last is not None and last.phase == HEAD and last.outbox is None
+            if last is not None and is_movable and self.should_shed(self.polled_at):
+                self.hand_on(last)
             return False
         self.is_full = True
         self.handle(self.epoll.poll(0, MAX_EVENTS))
@@ -78,7 +86,11 @@ class InlineWorker(Switchboard):
 
     def look_in(self, now: float) -> None:
         shown = self._shown
-        if shown is None or now - shown.began < SHARE_AFTER:
+        if shown is None or now - shown.began < _SECOND_LOOK / 2:
+            return
+        if shown is not self._overtaken and (
+            not self._lookout.confirms(shown, now - shown.began) or now - shown.began < SHARE_AFTER
+        ):
             return
         with self.baton:
             if shown in self.running:
@@ -92,7 +104,11 @@ class InlineWorker(Switchboard):
         if not self.running:
             return Doze(inf, wakes_on_events=False) if is_quiet and self.is_asleep else None
         # Behind a long call, wait for events in the main thread's place.
-        return Doze(self.tick_at, wakes_on_events=True) if self._overtaken is self._shown else None
+        if self._overtaken is self._shown:
+            return Doze(self.tick_at, wakes_on_events=True)
+        if self._lookout.suspect is self._shown:
+            return Doze(monotonic() + _SECOND_LOOK, wakes_on_events=False)
+        return None
 
     def runner_of(self, exchange: Exchange) -> object:
         return threading.main_thread().ident

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from select import EPOLLEXCLUSIVE, EPOLLIN
+from select import EPOLLEXCLUSIVE, EPOLLIN, POLLRDHUP
 from typing import TYPE_CHECKING
 
 from fpm.ipc import handoff
@@ -96,6 +96,9 @@ class Intake:
             # The public accept() builds a socket object, which costs more than the call itself.
             fd, peer = listener._accept()  # type: ignore[attr-defined]
         except BlockingIOError:
+            # A unix listener that has been shut down stays readable, but gives no error.
+            if await_events(listener.fileno(), POLLRDHUP):
+                self._drop_listener(listener)
             return
         except OSError as error:
             if error.errno in _OUT_OF_RESOURCES:

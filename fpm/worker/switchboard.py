@@ -10,6 +10,7 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import islice
 from math import inf
 from time import monotonic
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from fpm.ipc.scoreboard import (
     INFLIGHT,
     MASTER_ROW,
     QUEUED,
+    SERVED,
     WATCHDOG_DUE,
 )
 from fpm.system.descriptors import await_events
@@ -35,6 +37,7 @@ from fpm.worker.access_log import AccessLog
 from fpm.worker.connection import RUNNING, WAITING, Connection
 from fpm.worker.departure import Departure
 from fpm.worker.intake import Intake
+from fpm.worker.pace import SLOW_CALL, Pace
 from fpm.worker.post import Post
 from fpm.worker.spool import Spool, SpoolSpace
 from fpm.worker.stream import Stream
@@ -42,8 +45,9 @@ from fpm.worker.stream import Stream
 MAX_EVENTS = 128
 SHARE_AFTER = 0.002  # a request that has waited this long goes to a worker that is free
 QUEUE_AFTER = 0.05  # and after this long it joins the queue, which bounds its wait
-SLOW_CALL = 0.001  # beside a longer call, a hand-off costs little
 
+_BRISK_QUEUE_AFTER = 0.5  # fast calls clear a backlog sooner than the master could move it
+_CAUTIOUS_BATCH = 8
 _WARNING_INTERVAL = 60.0
 
 
@@ -77,7 +81,9 @@ class Switchboard(ABC):
         self.running: dict[Exchange, Spool | None] = {}  # and their bodies, oldest first
         self.abandoned: set[Exchange] = set()  # cut off, though the app may still be at them
         self.is_full = False
-        self.is_slow = False  # going by the last call
+        self.is_slow = False  # going by the last few calls
+        self._pace = Pace(capacity)
+        self._brisk_patience = min(_BRISK_QUEUE_AFTER, (settings.queue_timeout or inf) / 4)
 
         self.now = self.polled_at = monotonic()
         self.idle_limit = settings.keepalive_timeout or inf
@@ -217,7 +223,10 @@ class Switchboard(ABC):
         self.schedule(self.now)
 
     def serve_waiting(self) -> None:
-        if not (self.is_slow and self.master_cells[QUEUED]):
+        is_behind_queue = self.master_cells[QUEUED]
+        if is_behind_queue and not self.is_slow and not self.is_full:
+            self.intake.take_from_feed()  # or this worker's own connections would starve it
+        if not (is_behind_queue and self.is_slow):
             for _ in range(len(self.waiting)):
                 if self.is_full or not self.waiting:
                     break
@@ -225,11 +234,14 @@ class Switchboard(ABC):
                 if self.should_poll_again():
                     break
         if self.waiting and self.should_share(next(iter(self.waiting.values()))):
-            for connection in list(self.waiting):
+            count = None if self.is_slow or self.is_draining else _CAUTIOUS_BATCH
+            for connection in list(islice(self.waiting, count)):
                 if not self.hand_on(connection):
                     break
             if self.waiting and not self.is_full:
                 self._resume_oldest()  # the master takes no more just now
+        elif self.waiting and self.should_shed(next(iter(self.waiting.values()))):
+            self.hand_on(next(iter(self.waiting)))
         if self.waiting:
             self.schedule(self.now + (SHARE_AFTER if self.is_full else 0))
 
@@ -243,14 +255,27 @@ class Switchboard(ABC):
 
     def should_share(self, since: float) -> bool:
         """Whether requests that have waited here since then are better off with the master."""
+        is_held_up = self.running and self.now - next(reversed(self.running)).began > SHARE_AFTER
+        if not (self.is_slow or is_held_up or self.is_draining):
+            return self.now - since > self._brisk_patience
         if self.now - since > QUEUE_AFTER or self.is_draining:
             return True
         if self.is_slow and self.master_cells[QUEUED]:
             return True  # older requests come first
         if self.running:
             since = min(since, next(iter(self.running)).began)
-        others_free = sum(self.post.scoreboard.column(AVAILABLE)) - self.cells[AVAILABLE]
-        return self.now - since > SHARE_AFTER and others_free > 0
+        return self.now - since > SHARE_AFTER and self._is_another_free()
+
+    def should_shed(self, since: float) -> bool:
+        """Whether a worker with fast calls should pass on one connection, to spread its load."""
+        return (
+            self.now - since > SHARE_AFTER
+            and self._pace.allows_hand_off(self.cells[SERVED])
+            and self._is_another_free()
+        )
+
+    def _is_another_free(self) -> bool:
+        return sum(self.post.scoreboard.column(AVAILABLE)) > self.cells[AVAILABLE]
 
     def begin(self, connection: Connection, exchange: Exchange) -> Spool | None:
         """Count the request as running, and return its body so far."""
@@ -281,8 +306,10 @@ class Switchboard(ABC):
             return
         status = exchange.status
         seconds = now - exchange.began if status != 101 else 0.0
-        self.is_slow = seconds > SLOW_CALL
-        if self.row.count(status, seconds) >= self._due_at:
+        served = self.row.count(status, seconds)
+        if seconds > SLOW_CALL or self.is_slow:
+            self.is_slow = self._pace.is_slow_after(seconds, served)
+        if served >= self._due_at:
             self._due_at = inf
             self.post.channel.tell(Due("max_requests"))
         if self.access_log is not None:
