@@ -16,7 +16,7 @@ from time import monotonic
 from fpm.config.settings import PoolSettings
 from fpm.ipc import handoff
 from fpm.ipc.handoff import MAX_INLINE, PATIENCE, Handoff
-from fpm.ipc.scoreboard import AVAILABLE, HELD, MASTER_ROW, QUEUED, SPOOLED, Scoreboard
+from fpm.ipc.scoreboard import AVAILABLE, HELD, INFLIGHT, MASTER_ROW, QUEUED, SPOOLED, Scoreboard
 from fpm.master.feed import Feed
 from fpm.master.ledger import Ledger
 from fpm.master.replies import Replies
@@ -42,6 +42,7 @@ class Queue:
     ) -> None:
         self.settings = settings
         self.closed_reason = ""  # if set, why every request is refused
+        self.concurrency = 1  # of each worker; 0 for no limit
         self.feed = Feed()
         self._returns, self.returns_inlet = handoff.open_conveyor()
         self._scoreboard = scoreboard
@@ -152,7 +153,7 @@ class Queue:
         capacity = self.settings.queue_capacity or inf
         if self.closed_reason:
             self._refuse(arrival, 503, self.closed_reason)
-        elif self.depth >= capacity and self.depth >= capacity + self._free_workers():
+        elif self.depth >= capacity and self.depth >= capacity + self._free_places():
             self._refuse(arrival, 503, "the queue is full")
         elif self._behind_feed or not self.feed.put(arrival):
             if arrival.connection >= self._scarce_descriptor:
@@ -193,7 +194,7 @@ class Queue:
         self._note_taken(self.feed.taken())
         self._seen_at = now
         self._expire(now)
-        if self.feed and now - self._moved_at >= TICK and self._free_workers():
+        if self.feed and now - self._moved_at >= TICK and self._free_places():
             self.feed.wake_all()  # the first wake-up may have gone to a worker that then got busy
         if now - max(self._moved_at, self._reviewed_at) > _REVIEW_INTERVAL:
             self._review_feed(now)
@@ -255,8 +256,14 @@ class Queue:
             if since < self._seen_at:
                 self._ledger.note_wait(self._moved_at - since)
 
-    def _free_workers(self) -> int:
-        return sum(1 for flag in self._scoreboard.column(AVAILABLE) if flag)
+    def _free_places(self) -> int:
+        """How many requests the workers would start at once, if they were to run now."""
+        column = self._scoreboard.column
+        return sum(
+            _free_of(self.concurrency, running)
+            for is_available, running in zip(column(AVAILABLE), column(INFLIGHT), strict=False)
+            if is_available
+        )
 
     def _publish(self) -> None:
         self._cells[QUEUED] = self.depth
@@ -300,3 +307,9 @@ class Queue:
         loop.remove_reader(self._returns)
         for owned in (self._epoll, self._returns, self.returns_inlet, self.feed):
             owned.close()
+
+
+def _free_of(concurrency: int, running: float) -> int:
+    if not concurrency:
+        return _BATCH
+    return concurrency - int(running) if 0 <= running < concurrency else 1

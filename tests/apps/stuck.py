@@ -2,6 +2,7 @@
 
 ?stick=NAME&by=WAY   make the file NAME.held, then stay in `stuck_in_WAY` until there is a file NAME
 ?drip=NAME           send a line every 50 ms until there is a file NAME
+?sip=NAME            read a byte of the body every 50 ms until there is a file NAME
 """
 
 import asyncio
@@ -54,6 +55,10 @@ def wsgi(environ, start_response):
     if "drip" in query:
         start_response("200 OK", [])
         return (time.sleep(0.05) or line for line in _drip(query["drip"]))
+    if "sip" in query:
+        for _ in _drip(query["sip"]):
+            environ["wsgi.input"].read(1)
+            time.sleep(0.05)
     if "stick" in query:
         BLOCKING[query.get("by", "sleep")](_arrive(query["stick"]))
     return puppet.wsgi(environ, start_response)

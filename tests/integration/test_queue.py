@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import signal
 import socket
@@ -53,6 +54,22 @@ def test_arrivals_beyond_the_capacity_get_503_at_once(gather, kind, route):
     assert [clients[number].receive().status for number in waiting] == [200, 200]
     assert sorted(crowd.runs()) == waiting
     assert len(crowd.server.events("overload")) == 1
+
+
+@pytest.mark.parametrize("app", ["wsgi --threads 16", "asgi"])
+def test_arrivals_that_a_worker_has_room_for_are_not_refused(gather, app):
+    arguments = f"tests.apps.stuck:{app} --workers 1".split()
+    crowd = gather("tcp-http", *arguments, queue__capacity=2, ping__path="/ping")
+    [worker] = crowd.server.workers()
+
+    os.kill(worker, signal.SIGSTOP)  # as when it has to wait for a CPU
+    try:
+        clients = [crowd.post(number) for number in range(10)]
+        assert crowd.connect().get("/ping").status == 200
+    finally:
+        os.kill(worker, signal.SIGCONT)
+
+    assert {client.receive().status for client in clients} == {200}
 
 
 @PAIRINGS

@@ -16,6 +16,10 @@ def app_frame(by):
     return rf"stuck_in_{'await' if by == 'task' else by}\(\) \S+/tests/apps/stuck.py:\d+"
 
 
+def ages(server):
+    return [w["request"]["seconds"] for w in server.status()["workers"] if w["request"]]
+
+
 def wait_for_replacement(server, pid):
     wait_until(lambda: not psutil.pid_exists(pid), "the hung worker to go")
     wait_until(server.workers, "a new worker")
@@ -90,7 +94,7 @@ def test_a_hung_request_gets_504_and_capacity_returns(gather, kind, route, by, d
 def test_the_neighbours_of_a_hung_request_finish(gather, kind):
     crowd = gather("tcp-http", *pool_of(kind, 2), request_terminate_timeout="3s")
     hung = crowd.stick()
-    wait_until(lambda: crowd.server.status()["workers"][0]["request"]["seconds"] > 1.7)
+    wait_until(lambda: ages(crowd.server)[0] > 1.7)
     neighbour = crowd.stick()
 
     assert hung.client.receive().status == 504
@@ -103,9 +107,24 @@ def test_a_stream_that_keeps_sending_outlasts_the_timeout(gather, kind):
     crowd = gather("tcp-http", *pool_of(kind, 1 if kind == "sync" else 2), timeout="1s")
     stream = crowd.stick(action="drip")
 
-    wait_until(lambda: crowd.server.status()["workers"][0]["request"]["seconds"] > 2.2)
+    wait_until(lambda: ages(crowd.server)[0] > 2.2)
 
     assert stream.finish().body.startswith(b"drip\n")
+    assert crowd.server.status()["request_timeouts_total"] == 0
+
+
+def test_an_app_that_keeps_reading_and_a_client_that_pauses_outlast_the_timeout(gather, folder):
+    crowd = gather("unix-http", *pool_of("sync", 2), timeout="1s")
+    reader, pauser = crowd.connect(), crowd.connect()
+    body = bytes(16 << 20)
+    pauser.send("POST", "/", body)
+    reader.send("POST", "/?sip=enough", bytes(1000))
+
+    wait_until(lambda: max(ages(crowd.server), default=0) > 2.2)
+    (folder / "enough").touch()
+
+    assert reader.receive().status == 200
+    assert pauser.receive().body == body
     assert crowd.server.status()["request_timeouts_total"] == 0
 
 
