@@ -145,6 +145,16 @@ def test_a_100_mb_upload_arrives_whole(sites, name, route):
         assert browser.post("/upload", content=pieces, headers=headers).text == digest(content)
 
 
+@pytest.mark.parametrize("name", ["django", "flask", "fastapi"])
+def test_a_file_downloads_whole_or_in_part(sites, name):
+    site, content = sites(name), os.urandom(3_000_001)
+    (site.server.folder / "download").write_bytes(content)
+    for route in PROTOCOLS:
+        assert site.front(route).get("/download").body == content, route
+        part = site.front(route).get("/download", headers={"Range": "bytes=1000-999999"})
+        assert part.body == (content if name == "django" else content[1000:1_000_000]), route
+
+
 @pytest.mark.parametrize("name", APPS)
 def test_each_event_of_a_stream_arrives_before_the_next_is_made(sites, name):
     site = sites(name)

@@ -258,3 +258,15 @@ def test_an_app_that_does_not_read_holds_the_client_back(server):
         client.socket.sendall(rest + frame(Opcode.CLOSE, Close(1000, "").serialize()))
         client.socket.shutdown(socket.SHUT_WR)
         assert notes.wait_for(1) == [[count + 1, 1000]]
+
+
+def test_a_client_that_does_not_read_its_pongs_is_held_back(server):
+    batch = 512
+    pings = frame(Opcode.PING, bytes(125)) * batch + frame(Opcode.BINARY)
+    with RawSocket(server, "/echo") as client:
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            client.socket.setsockopt(socket.SOL_SOCKET, option, 1 << 17)
+        count, _ = client.send_until_blocked(pings, most=1024)
+        assert 0 < count < 1024
+        for _ in range(count * (batch + 1)):
+            assert client.read_frame()[0] in (Opcode.PONG, Opcode.BINARY)

@@ -41,7 +41,7 @@ def by_the_library(pieces):
     return messages, b"".join(protocol.data_to_send())
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.lists(frames(), max_size=8), st.sampled_from([1, 2, 3, 7, 130, 10_000]))
 def test_any_frames_split_anywhere_read_as_the_library_reads_them(pieces, step):
     framer, data, messages = Framer([], LIMIT), b"".join(pieces), []

@@ -1,5 +1,6 @@
 """Small sites in real frameworks. POST /upload answers with `digest` of the body.
 
+GET /download sends the file `download` of the working folder.
 GET /stream?until=NAME sends one event, and a second once there is a file NAME in $TEST_FOLDER.
 """
 

@@ -3,7 +3,7 @@
 from channels.generic.websocket import WebsocketConsumer
 from channels.routing import ProtocolTypeRouter, URLRouter
 from django.core.asgi import get_asgi_application
-from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
+from django.http import FileResponse, HttpResponse, JsonResponse, StreamingHttpResponse
 from django.urls import path
 from django.views.decorators.csrf import csrf_exempt
 
@@ -20,6 +20,10 @@ def upload(request):
     return HttpResponse(digest_of_file(request.FILES["file"]))
 
 
+def download(request):
+    return FileResponse(open("download", "rb"))
+
+
 def stream(request):
     source = async_events if hasattr(request, "scope") else events
     return StreamingHttpResponse(source(request.GET["until"]), headers=STREAM_HEADERS)
@@ -33,7 +37,12 @@ class Shouter(WebsocketConsumer):
         print("the socket has closed")
 
 
-urlpatterns = [path("where/<name>", where), path("upload", upload), path("stream", stream)]
+urlpatterns = [
+    path("where/<name>", where),
+    path("upload", upload),
+    path("download", download),
+    path("stream", stream),
+]
 
 
 def with_channels():

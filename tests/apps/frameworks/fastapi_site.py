@@ -1,7 +1,7 @@
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, UploadFile, WebSocket
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import FileResponse, PlainTextResponse, StreamingResponse
 
 from tests.apps.frameworks import STREAM_HEADERS, async_events, digest_of_file
 
@@ -23,6 +23,11 @@ async def where(name: str, q: str, request: Request):
 @app.post("/upload")
 def upload(file: UploadFile):
     return PlainTextResponse(digest_of_file(file.file))
+
+
+@app.get("/download")
+async def download():
+    return FileResponse("download")
 
 
 @app.get("/stream")

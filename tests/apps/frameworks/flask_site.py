@@ -1,4 +1,6 @@
-from flask import Flask, Response, request
+import os
+
+from flask import Flask, Response, request, send_file
 
 from tests.apps.frameworks import STREAM_HEADERS, digest_of_file, events
 
@@ -13,6 +15,11 @@ def where(name):
 @app.post("/upload")
 def upload():
     return digest_of_file(request.files["file"])
+
+
+@app.get("/download")
+def download():
+    return send_file(os.path.abspath("download"))
 
 
 @app.get("/stream")
