@@ -110,7 +110,7 @@ class AsgiExchange(Conversation, eq=False):
                 self.on_eof()
 
     async def _send_more(self, body: bytes) -> None:
-        self.send_body(body, False)
+        self.send_more(body)
         if not self.is_complete:
             await self.pace()
             return

@@ -11,7 +11,7 @@ from fpm.wire.response import ResponseHead, build_head, status_line
 
 HIGH_WATER = 256 * 1024  # bytes that may wait, in either direction, before their source is held up
 
-_SENDS_BETWEEN_YIELDS = 16
+_SENDS_BETWEEN_YIELDS = 32
 
 
 class Conversation(Exchange, eq=False):

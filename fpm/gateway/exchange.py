@@ -44,6 +44,9 @@ class Transport(Protocol):
 
     def write_parts(self, parts: Sequence[Buffer | FileSlice]) -> None: ...
 
+    def write_piece(self, parts: Sequence[Buffer], size: int) -> bool:
+        """Write part of a body that goes on. Say whether the client lags."""
+
     def wait_for_room(self) -> None:
         """Block while the backlog is larger than a worker should keep."""
 
@@ -97,6 +100,19 @@ class Exchange(Struct, eq=False, gc=False):
                 self.sent, self.is_complete = size, True
                 return
         self._send_piece(head, body, is_last)
+
+    def send_more(self, body: bytes) -> bool:
+        """As `send_body`, for a piece that is not known to be the last. True if the client lags."""
+        head = self.head
+        if head is not None and self.is_started and not self.is_complete and type(body) is bytes:
+            sent = self.sent + len(body)
+            if body and (head.length == UNKNOWN_LENGTH or sent < head.length):
+                parts = self.request.wire.frame(self.request, head, body)
+                lags = self.transport.write_piece(parts, len(body))
+                self.sent = sent
+                return lags
+        self.send_body(body, False)
+        return not self.is_complete
 
     def _send_piece(self, head: ResponseHead, body: bytes, is_last: bool) -> None:
         request = self.request

@@ -38,8 +38,7 @@ class WsgiExchange(Exchange, eq=False):
         return self.write
 
     def write(self, data: bytes) -> None:
-        self.send_body(data, False)
-        if not self.is_complete:
+        if self.send_more(data):
             self.transport.wait_for_room()
 
     def send_iterable(self, body: Iterable[bytes]) -> None:

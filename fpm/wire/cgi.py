@@ -106,6 +106,8 @@ class CgiWire(Wire):
             raise Refusal(400, "REQUEST_METHOD is missing")
 
         mount, path = locate(script, path_info, document, target)
+        if "\0" in path:
+            raise Refusal(400, "the path holds a NUL")
         if root := self.root_path:
             mount, path = root, below(root, mount + path if is_under(mount + path, root) else path)
         if not target:

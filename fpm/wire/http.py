@@ -180,7 +180,7 @@ class Http(Wire):
         return super().opening(request, head)
 
     def frame(self, request: Request, head: ResponseHead, data: bytes) -> list[Buffer]:
-        if _is_sent_in_chunks(request, head):
+        if head.length == UNKNOWN_LENGTH and request.version == "HTTP/1.1":
             return [b"%x\r\n" % len(data), data, b"\r\n"]
         return [data]
 

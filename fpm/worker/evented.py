@@ -143,6 +143,8 @@ class EventedWorker(Switchboard):
         self._is_blocked = self.is_slow = True
         self.cells[AVAILABLE] = 0.0
         self.intake.pause()
+        for stream in self.sending:
+            stream.push()
         if self.should_share(self._probed_at or now):
             for fd, _ in self.epoll.poll(0):
                 connection = self.connections.get(fd)

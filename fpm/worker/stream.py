@@ -5,6 +5,7 @@ Whichever thread runs the app writes straight to the socket. All else needs the 
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from select import EPOLLIN, EPOLLOUT, POLLOUT
@@ -26,6 +27,9 @@ UNWATCHED = -1
 _BACKLOG_PER_RESPONSE = 4 * 1024 * 1024
 _BACKLOG_PER_WORKER = 64 * 1024 * 1024
 _MAX_DIRECT_BUFFERS = 256
+_BURST_GAP = 0.0001  # pieces that follow each other this closely are written together
+_BURST_BYTES = 64 * 1024
+_BURST_PIECES = 128
 
 
 class Stream(Struct, eq=False, gc=False, kw_only=True):
@@ -37,6 +41,8 @@ class Stream(Struct, eq=False, gc=False, kw_only=True):
     has_eof: bool = False
     is_gone: bool = False
     is_awaiting_room: bool = False
+    gathered: int = 0  # pieces in the outbox that have not been offered to the socket
+    piece_at: float = 0.0
 
     def on_flushed(self) -> None:
         raise NotImplementedError
@@ -101,6 +107,25 @@ class Stream(Struct, eq=False, gc=False, kw_only=True):
                 self._check_write_error(error)
         if parts:
             self._keep(parts)
+            if self.gathered:
+                with self.board.baton:
+                    self.flush()
+
+    def write_piece(self, parts: Sequence[Buffer], size: int) -> bool:
+        """A write costs more than making a small piece. So a burst of them waits in the outbox,
+        which whoever polls next will flush: the watchdog, if the app pauses.
+        """
+        outbox = self.outbox
+        now, last = monotonic(), self.piece_at
+        held = size if outbox is None else size + outbox.size
+        if now - last < _BURST_GAP and held < _BURST_BYTES and self.gathered < _BURST_PIECES:
+            self._keep([b"".join(parts)])
+            self.gathered += 1
+            self.piece_at = now
+            return False
+        self.write_parts(parts)
+        self.piece_at = monotonic()
+        return self.outbox is not None
 
     def _check_write_error(self, error: OSError) -> None:
         if not isinstance(error, BlockingIOError):
@@ -126,6 +151,7 @@ class Stream(Struct, eq=False, gc=False, kw_only=True):
         outbox = self.outbox
         if outbox is None:
             return
+        self.gathered = 0
         try:
             if outbox.parts and outbox.flush(self.fd):
                 outbox.deadline = monotonic() + self.board.write_limit
@@ -136,6 +162,12 @@ class Stream(Struct, eq=False, gc=False, kw_only=True):
             self._drop_outbox()
             self.watch()
             self.on_flushed()
+
+    def push(self) -> None:
+        """Send what waits, from a thread that may not tell the app."""
+        if self.outbox is not None and self.outbox.parts:
+            with contextlib.suppress(OSError):  # the next flush meets it again
+                self.outbox.flush(self.fd)
 
     def _drop_outbox(self) -> None:
         self.outbox = None
