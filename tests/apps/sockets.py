@@ -54,6 +54,7 @@ class Session:
         chosen = (self.scope["subprotocols"] or [None])[-1]
         await self.send(ACCEPT | {"subprotocol": chosen, "headers": iter(headers)})
         await self.say(repr(self.scope))
+        await self.receive()
 
     async def accept_late(self):
         self.note("asked")
