@@ -113,6 +113,8 @@ class Unshareable(_Message, frozen=True):
 
 
 class Exited(_Message, frozen=True):
+    """The master also sends it, to a rebuilt template, for a worker of the one before."""
+
     pid: int
     wait_status: int
 
@@ -132,7 +134,7 @@ class Active(_Message, frozen=True):
 class Due(_Message, frozen=True):
     """The worker should be replaced, and serves on until it is."""
 
-    reason: Literal["max_requests", "max_memory", "timeout"]
+    reason: Literal["max_requests", "max_memory", "timeout", "operator"]
 
 
 class Leaving(_Message, frozen=True):

@@ -16,6 +16,7 @@ from fpm.ipc.messages import Failed, Log
 from fpm.master.logs.child_output import ChildOutput
 from fpm.master.logs.error_log import NOTICE, pool_log
 from fpm.master.timer import Timer
+from fpm.system import processes, resources
 
 _LEVELS = {
     "error": logging.ERROR,
@@ -31,7 +32,15 @@ class Reaper:
 
     def __init__(self) -> None:
         self.expected: dict[int, Callable[[int], None]] = {}
+        self._oom_kills_blamed = 0
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def blame_oom_kill(self, kills_at_birth: int) -> bool:
+        """Whether the kernel has counted a kill since then that no other child explains."""
+        explained = max(self._oom_kills_blamed, kills_at_birth)
+        if is_unexplained := resources.oom_kills() > explained:
+            self._oom_kills_blamed = explained + 1
+        return is_unexplained
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -48,6 +57,7 @@ class Child(ABC):
         self.failure = ""  # why it did not start, or why it was killed
         self.has_ended = False
         self.born = monotonic()
+        self._oom_kills_at_birth = resources.oom_kills()
         self._reaper = reaper
         self._is_listening = False
         with contextlib.ExitStack() as on_error:
@@ -94,6 +104,12 @@ class Child(ABC):
         if self.pid and not self.has_ended:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
+
+    def describe_exit(self, wait_status: int) -> str:
+        is_killed = os.WIFSIGNALED(wait_status) and os.WTERMSIG(wait_status) == signal.SIGKILL
+        if is_killed and not self.failure and self._reaper.blame_oom_kill(self._oom_kills_at_birth):
+            return "was killed by the kernel for lack of memory"
+        return processes.describe_exit(wait_status)
 
     def read_messages(self) -> None:
         for _ in range(_MESSAGES_PER_TURN):

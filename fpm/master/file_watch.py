@@ -18,6 +18,9 @@ from fpm.master.master import Master
 def reloading_on_changes(master: Master) -> Iterator[None]:
     sources = master.invocation.sources
     paths = {path for pool in master.config.pools for path in (pool.chdir, *pool.pythonpath)}
+    for pool in master.config.pools:
+        if "/" in (source := pool.app.partition(":")[0]):
+            paths.add(os.path.dirname(os.path.normpath(os.path.join(pool.chdir, source))))
     if sources.config:
         # Editors replace a file, so watch its folder.
         config = os.path.join(sources.cwd, sources.config)

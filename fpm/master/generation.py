@@ -12,7 +12,6 @@ from fpm.master.child import Child, Reaper
 from fpm.master.launch import LaunchError, explain_access, identity_of, launch, pin_paths
 from fpm.master.logs.error_log import pool_log
 from fpm.policy.backoff import Backoff
-from fpm.system.processes import describe_exit
 
 _EXIT_SECONDS = 10.0  # for a template's exit handlers
 
@@ -72,6 +71,13 @@ class Template(Child):
         self._generation.on_template_end(self, wait_status or 0)
 
 
+def _most_preparation(settings: PoolSettings) -> Preparation:
+    if settings.preload == "no":
+        return "nothing"
+    # A request may need what the hook makes.
+    return "import" if settings.hook_after_fork else "warm up"
+
+
 class Generation:
     def __init__(
         self,
@@ -86,7 +92,7 @@ class Generation:
         self.stop_timeout = stop_timeout
         self.reaper = reaper
         self.on_change = on_change
-        self.preparation: Preparation = "nothing" if settings.preload == "no" else "warm up"
+        self.preparation = _most_preparation(settings)
         self.template: Template | None = None
         self.backoff = Backoff()
         self.failure = ""  # the latest
@@ -131,11 +137,13 @@ class Generation:
 
     def on_template_end(self, template: Template, wait_status: int) -> None:
         self.template = None
-        ending = f"the template (pid {template.pid}) {describe_exit(wait_status)}"
+        ending = template.describe_exit(wait_status)
         if self.is_dismissed:
             pass
         elif template.was_loaded:
-            self._log.warning("%s; its workers serve on while it is rebuilt", ending)
+            self._log.warning(
+                "the template (pid %d) %s; its workers serve on", template.pid, ending
+            )
             now = monotonic()
             self.backoff = self.backoff.after_crash(now - template.born, self.settings, now)
         elif template.unshareable is not None and self.preparation != "nothing":
@@ -143,11 +151,11 @@ class Generation:
         elif template.failure:
             self._fail_to_load(template.failure)
         else:
-            python = self.settings.python
-            self._fail_to_load(
-                f"the template {describe_exit(wait_status)} before the app had loaded; "
-                f"the log has its output (is this version of fpm installed for {python}?)"
-            )
+            text = f"the template {ending} before the app had loaded"
+            if os.WIFEXITED(wait_status):
+                python = self.settings.python
+                text += f"; the log has its output (is this version of fpm installed for {python}?)"
+            self._fail_to_load(text)
         self.on_change()
 
     def _prepare_less(self, unshareable: Unshareable) -> None:

@@ -96,13 +96,13 @@ class Master:
         if not self.reserved:
             pools = self._every_pool()
             watched = {door.listener for pool in pools for door in pool.doorman.doors}
-            logs = (generation.settings.access_log for pool in pools for generation in pool.doors)
+            logs = (each.settings.access_log for pool in pools for each in pool.lineage.doors)
             self.holdings.close_all_but(self._wanted_listeners() | watched, logs)
 
     def on_memory_fault(self) -> None:
         threshold = self.settings.emergency_restart_threshold
         interval = self.settings.emergency_restart_interval
-        if not threshold or not interval:
+        if not threshold or not interval or self.is_stopping:
             return
         faults = self._memory_faults
         faults.append(monotonic())
@@ -114,6 +114,9 @@ class Master:
             asyncio.get_running_loop().call_soon(self.reload, None)
 
     def on_pool_change(self) -> None:
+        for name, pool in list(self.pools.items()):
+            if pool.settings.name not in self.pools:  # a reload has renamed it
+                self.pools[pool.settings.name] = self.pools.pop(name)
         self._leaving = [pool for pool in self._leaving if not pool.has_ended]
         if self.settings.process_max:
             before = self._slot_count

@@ -14,13 +14,12 @@ from fpm.ipc.scoreboard import MASTER_ROW, ROWS_USED
 from fpm.master.generation import Generation
 from fpm.master.worker_process import WorkerProcess
 from fpm.policy.backoff import Backoff
-from fpm.system.processes import describe_exit
-from fpm.system.resources import oom_kills
 
 if TYPE_CHECKING:
     from fpm.master.pool import Pool, Slot
 
 _MEMORY_FAULTS = (signal.SIGSEGV, signal.SIGBUS)
+_PROOF_GIVEN = "it has shown that the app starts"
 
 
 class Overseer:
@@ -29,9 +28,11 @@ class Overseer:
         self._publish_rows()
 
     def start(self, number: int, generation: Generation) -> WorkerProcess | None:
+        if not generation.can_fork:
+            return None
         pool = self._pool
         index = next(index for index in count(MASTER_ROW + 1) if index not in pool.workers)
-        doors = [door for door in pool.doors[generation] if not door.is_for_pages]
+        doors = [door for door in pool.lineage.doors[generation] if not door.is_for_pages]
         doors = [door for door in doors if door.listener.socket.fileno() >= 0]
         descriptors = [
             pool.scoreboard.descriptor,
@@ -95,21 +96,32 @@ class Overseer:
         pool.ledger.event("ready", f"generation {generation.number}", worker.slot, worker.pid)
         pool.log.info("child %d is ready in slot %d", worker.pid, worker.slot)
         pool.soon()
+        if worker is pool.lineage.trial:
+            self._pass_trial(worker)
         if (slot := self._slot_of(worker)) is None:
             return
         replaced, slot.worker, slot.successor = slot.worker, worker, None
         generation.failure = ""
-        pool.interface = interface
+        pool.interface = pool.health.interface = interface
         if not generation.is_proven:
-            pool.prove(generation)
+            pool.lineage.prove(generation)
         pool.scaler.choose_default_size(worker, interface)
         if replaced is not None:
             slot.backoff = Backoff()
             due = replaced.due if replaced.generation is generation else None
             self._recycle(slot, replaced, due[1] if due else "reload")
         if slot.is_probe and not pool.queue.depth:
-            pool.remove_slot(worker.slot, "it has shown that the app starts")
+            pool.remove_slot(worker.slot, _PROOF_GIVEN)
         slot.is_probe = False
+
+    def _pass_trial(self, worker: WorkerProcess) -> None:
+        pool = self._pool
+        pool.lineage.trial = None
+        pool.lineage.prove(worker.generation)
+        if (slot := pool.slots.get(worker.slot)) is not None:
+            slot.successor = worker
+        else:
+            self.retire(worker, _PROOF_GIVEN)
 
     def _on_leaving(self, worker: WorkerProcess) -> None:
         pool = self._pool
@@ -139,7 +151,9 @@ class Overseer:
             f"and {sum(tally.responses.values())} request(s)"
         )
         slot = self._slot_of(worker)
-        if not worker.is_ready and (slot is not None or worker.is_latecomer):
+        if was_on_trial := worker is pool.lineage.trial:
+            pool.lineage.trial = None
+        if not worker.is_ready and (slot is not None or was_on_trial or worker.is_latecomer):
             self._on_failed_start(worker, slot, wait_status, ending)
         elif slot is not None or (worker.is_ready and wait_status and not worker.failure):
             self._on_crash(worker, slot, wait_status, ending, story)
@@ -204,6 +218,4 @@ def _describe_ending(worker: WorkerProcess, wait_status: int | None) -> str:
         return f"was killed ({worker.failure})"
     if wait_status is None:
         return "ended, with no exit status to be had,"
-    if is_killed and oom_kills() > worker.oom_kills_before:
-        return "was killed by the kernel for lack of memory"
-    return describe_exit(wait_status)
+    return worker.describe_exit(wait_status)

@@ -1,4 +1,4 @@
-"""A pool: its slots, the workers in them, and the generations that those are forked from.
+"""A pool: its slots, and the workers in them.
 
 Whatever happens only changes state and calls `soon`. `reconcile` then does what is needed.
 """
@@ -17,22 +17,22 @@ from fpm.master.generation import Generation
 from fpm.master.health import Health
 from fpm.master.holdings import Holdings
 from fpm.master.ledger import Ledger
+from fpm.master.lineage import Lineage
 from fpm.master.logs.error_log import pool_log
 from fpm.master.overseer import Overseer
 from fpm.master.queue import Queue
 from fpm.master.replies import Replies
 from fpm.master.scaler import Scaler
+from fpm.master.shutdown import Shutdown
 from fpm.master.snapshots import snapshot_of
-from fpm.master.sockets import Door, access_of
+from fpm.master.sockets import Door
 from fpm.master.timer import Timer
 from fpm.master.worker_process import WorkerProcess
 from fpm.policy.backoff import Backoff
 from fpm.policy.rollout import SlotState, plan_rollout
-from fpm.system.listeners import Listener, ListenError
+from fpm.system.listeners import Listener
 
 _URGENT_REASONS = ("reload", "max_memory")
-_STARTING_GRACE = 1.0  # at a stop, for a worker that is nearly ready
-_CLOSING_TICK = 0.02
 
 
 class Site(Protocol):
@@ -78,7 +78,6 @@ class Pool:
         self.workers: dict[int, WorkerProcess] = {}  # all of them, by scoreboard row
         self.has_started = self.has_ended = False
         self.is_provisional = False  # a reload is adding it, and removes it if it fails
-        self.stop_deadline: float | None = None
         self.scoreboard = Scoreboard.create()
         self.ledger = Ledger(settings.name, site.holdings.record_event)
         self.replies = Replies(settings, lambda: snapshot_of(self))
@@ -90,18 +89,26 @@ class Pool:
         self.scaler = Scaler(self)
         self.overseer = Overseer(self)
         self._timer = Timer(self.reconcile)
-        self._numbers = count(1)
-        self._stopped_at = inf
-        self._is_closed = False
-        self.doors: dict[Generation, list[Door]] = {}  # has each generation that is not over
-        self.current = self._new_generation(settings, doors)
-        self.candidate: Generation | None = None  # of a reload, until one of its workers is ready
-        self.rollback_reason = ""
+        self._shutdown: Shutdown | None = None
+        self.lineage = Lineage(self, settings, doors)
+        self.adopt(settings)
         # A listener that this pool takes over stays with its old pool until the app has started.
-        self._adopt(settings, [door for door in doors if not site.is_served(door.listener)])
+        self.lineage.open_doors([door for door in doors if not site.is_served(door.listener)])
         self.soon()
 
     # What others ask
+
+    @property
+    def current(self) -> Generation:
+        return self.lineage.current
+
+    @property
+    def candidate(self) -> Generation | None:
+        return self.lineage.candidate
+
+    @property
+    def stop_deadline(self) -> float | None:
+        return self._shutdown.deadline if self._shutdown else None
 
     def serving(self) -> list[WorkerProcess]:
         return [slot.worker for slot in self.slots.values() if slot.worker is not None]
@@ -118,35 +125,35 @@ class Pool:
 
     @property
     def is_failing(self) -> bool:
-        return bool(self.current.failure) and not self.serving()
+        if not self.current.failure or self.serving():
+            return False
+        # At the first start, one worker's failure is not the pool's while another may succeed.
+        first_tries = (s.successor and not s.backoff.retry_at for s in self.slots.values())
+        return self.current.is_proven or not any(first_tries)
 
     def tally(self) -> Tally:
         return sum((worker.row.tally() for worker in self.workers.values()), self.ledger.departed)
 
     def listeners(self) -> set[Listener]:
-        generations = [self.current, self.candidate] if self.stop_deadline is None else []
-        return {door.listener for each in generations if each for door in self.doors[each]}
+        return set() if self._shutdown else self.lineage.listeners()
 
     # Orders
 
     def reload(self, settings: PoolSettings, doors: list[Door]) -> Generation:
-        """Begin a generation, in place of any that is still on trial."""
-        dropped, self.candidate = self.candidate, self._new_generation(settings, doors)
-        self._abandon(dropped)
-        self.ledger.event("reload", f"generation {self.candidate.number}")
+        generation = self.lineage.propose(settings, doors)
+        self.ledger.event("reload", f"generation {generation.number}")
         for slot in self.slots.values():
             slot.backoff = Backoff()
         self.soon()
-        return self.candidate
+        return generation
 
-    def prove(self, generation: Generation) -> None:
-        """A worker of it is ready, so its code and settings are the pool's from now on."""
-        generation.is_proven = True
-        if generation is self.candidate:
-            replaced, self.current, self.candidate = self.current, generation, None
-            self.scaler.forget_size_if_changed(generation.settings)
-            self._abandon(replaced)
-        self._adopt(generation.settings, self.doors[generation])
+    def adopt(self, settings: PoolSettings) -> None:
+        if settings.name != self.settings.name:
+            self.log.notice("renamed to %s", settings.name)
+            self.log = pool_log(settings.name)
+        self.settings = self.queue.settings = settings
+        self.replies.configure(settings)
+        self._open_slowlog()
 
     def mark_due(self, worker: WorkerProcess, reason: str) -> None:
         if worker.due is None or reason in _URGENT_REASONS:
@@ -168,91 +175,22 @@ class Pool:
             if path := worker.settings.access_log:
                 worker.replace_access_log(self.site.holdings.access_logs[path])
 
-    def stop(self, deadline: float) -> None:
-        if self.stop_deadline is not None:
-            return
-        self.stop_deadline, self._stopped_at = deadline, monotonic()
-        dropped, self.candidate = self.candidate, None
-        self._abandon(dropped)
-        self._move_doors([])
-        self.queue.give_last_call()
-        self.queue.refresh()
-        self.slots.clear()
-        for worker in self.workers.values():
-            worker.stop(deadline)
-        self.soon()
-
-    def kill(self) -> None:
-        self.stop(monotonic())
-        self.stop_deadline = monotonic()
-        for worker in self.workers.values():
-            worker.kill("the master was told to stop at once")
-        self.soon()
-
-    # Generations
-
-    def _new_generation(self, settings: PoolSettings, doors: list[Door]) -> Generation:
-        site = self.site
-        generation = Generation(
-            next(self._numbers), settings, site.stop_timeout, site.reaper, self.soon
-        )
-        self.doors[generation] = doors
-        return generation
-
-    def _adopt(self, settings: PoolSettings, doors: list[Door]) -> None:
-        self.settings = self.queue.settings = settings
-        self.replies.configure(settings)
-        self._open_slowlog()
-        for door in doors:
-            try:
-                door.listener.configure(settings.listen_backlog, access_of(settings))
-            except ListenError as error:
-                self.log.error("%s", error)
-        for door in doors:
-            if door not in self.doorman.doors:
-                self.log.notice("%s", door.describe())
-        self._move_doors(doors)
-
     def _open_slowlog(self) -> None:
         try:
             self.health.configure(self.settings)
         except OSError as error:
             self.log.error("cannot open %s: %s", self.settings.slowlog, error.strerror)
 
-    def _move_doors(self, doors: list[Door]) -> None:
-        earlier = self.doorman.doors
-        self.doorman.watch(doors)
-        self._shut_unwanted(earlier)
+    def stop(self, deadline: float) -> None:
+        if self._shutdown is None:
+            self._shutdown = Shutdown(self, deadline)
+            self._shutdown.begin()
+            self.soon()
 
-    def _shut_unwanted(self, doors: list[Door]) -> None:
-        for door in doors:
-            if not self.site.is_wanted(door.listener) and door not in self.doorman.doors:
-                self.doorman.shut(door)
-        self.site.release_unused()
-
-    def _abandon(self, generation: Generation | None) -> None:
-        """Fork no more workers from it, and give up on those that have yet to start."""
-        if generation is None:
-            return
-        for slot in self.slots.values():
-            if slot.successor is not None and slot.successor.generation is generation:
-                self.overseer.retire(slot.successor, f"generation {generation.number} is not used")
-                slot.successor = None
-        if generation.is_proven:
-            return
-        for worker in self.workers.values():
-            if worker.generation is generation:
-                worker.kill_at(monotonic() + _STARTING_GRACE, "its generation is not used")
-        self._shut_unwanted(self.doors[generation])
-
-    def _dismiss_unused_generations(self) -> None:
-        used = {worker.generation for worker in self.workers.values()}
-        if not self._is_closed:
-            used |= {self.current, self.candidate or self.current}
-        for generation in self.doors.keys() - used:
-            generation.dismiss()
-            if generation.template is None:
-                del self.doors[generation]
+    def kill(self) -> None:
+        self.stop(monotonic())
+        assert self._shutdown is not None
+        self._shutdown.cut_short()
 
     # Bringing the processes in line
 
@@ -270,37 +208,26 @@ class Pool:
         if self.has_ended:
             return
         now = monotonic()
-        if self.stop_deadline is None:
-            self._timer.bring_forward(self._keep_serving(now))
-        else:
-            self._timer.bring_forward(self._wind_down(now, self.stop_deadline))
-        self._dismiss_unused_generations()
-        if self._is_closed and not self.doors and not self.replies.tasks:
+        shutdown = self._shutdown
+        self._timer.bring_forward(shutdown.proceed(now) if shutdown else self._keep_serving(now))
+        self.lineage.dismiss_unused(keep_live=not (shutdown and shutdown.is_over))
+        if not self.lineage.doors and not self.replies.tasks:
             self.has_ended = True
             self._timer.cancel()
         self.site.on_pool_change()
 
     def _keep_serving(self, now: float) -> float:
-        if self.candidate is not None and self.candidate.failure:
-            self._roll_back(self.candidate)
-        recheck_at = min(each.keep_template(now) for each in (self.current, self.candidate) if each)
-        on_trial = self.candidate if self.candidate and self.candidate.can_fork else None
+        self.lineage.roll_back_if_failed()
+        recheck_at = min(generation.keep_template(now) for generation in self.lineage.live())
         if self.queue.depth or not any(slot.is_probe for slot in self.slots.values()):
             self.scaler.run(now)
-        if not self.slots and (on_trial or not self.current.is_proven):
+        if not self.slots and not self.current.is_proven:
             self.add_slot(is_probe=True)
         has_never_loaded = self.is_failing and not self.current.is_proven
         self.queue.closed_reason = "the app has not loaded" if has_never_loaded else ""
         if not self.has_started and self.current.is_proven:
             self.has_started = all(s.worker or s.backoff.retry_at for s in self.slots.values())
-        return min(recheck_at, self._age(now), self._roll(on_trial or self.current, now))
-
-    def _roll_back(self, candidate: Generation) -> None:
-        self.rollback_reason = candidate.failure
-        self.log.error("the reload failed, and generation %d stays", self.current.number)
-        self.ledger.event("rollback", candidate.failure.splitlines()[-1])
-        self.candidate = None
-        self._abandon(candidate)
+        return min(recheck_at, self._age(now), self._roll(now))
 
     def _age(self, now: float) -> float:
         lifetime = self.settings.pm_max_lifetime or inf
@@ -309,8 +236,14 @@ class Pool:
                 self.mark_due(worker, "max_lifetime")
         return min((w.born + lifetime for w in self.serving() if w.due is None), default=inf)
 
-    def _roll(self, newest: Generation, now: float) -> float:
+    def _roll(self, now: float) -> float:
         """Fill empty slots, and give the next due slot its turn."""
+        lineage = self.lineage
+        newest = self.candidate if self.candidate and self.candidate.can_fork else self.current
+        for slot in self.slots.values():
+            if newest is not self.current and slot.worker and slot.successor:
+                lineage.give_up_on(slot.successor)  # newer code is about to have its turn
+                slot.successor = None
         draining = self.draining()
         rollout = plan_rollout(
             [_state_of(number, slot, newest) for number, slot in self.slots.items()],
@@ -319,48 +252,18 @@ class Pool:
             now,
         )
         for number in rollout.fill:
-            # One worker at a time tries new code. The rest are sure of the old.
-            is_tried = any(worker.generation is newest for worker in self.workers.values())
-            self._start_successor(number, self.current if is_tried else newest)
-        if rollout.replace is not None:
-            self._start_successor(rollout.replace, newest)
+            self.slots[number].successor = self.overseer.start(number, self.current)
+        if newest is self.current:
+            if rollout.replace is not None:
+                self.slots[rollout.replace].successor = self.overseer.start(rollout.replace, newest)
+        elif lineage.trial is None and (rollout.replace is not None or not self.serving()):
+            number = min(self.slots, default=0) if rollout.replace is None else rollout.replace
+            lineage.trial = self.overseer.start(number, newest)
         if rollout.hurry_oldest_drain:
             oldest = min(draining, key=lambda worker: worker.draining_since or now)
             if now + (self.site.stop_timeout or inf) < oldest.deadline:
                 oldest.drain(now + self.site.stop_timeout, keep_websockets=False)
         return rollout.recheck_at
-
-    def _start_successor(self, number: int, generation: Generation) -> None:
-        if generation.can_fork:
-            self.slots[number].successor = self.overseer.start(number, generation)
-
-    def _wind_down(self, now: float, deadline: float) -> float:
-        if self._is_closed:
-            return now + _CLOSING_TICK
-        if self.queue.depth and now < deadline and not self.current.failure:
-            self._serve_latecomers(now, deadline)
-        elif not self.queue.held and now >= self._stopped_at + _STARTING_GRACE:
-            for worker in self.workers.values():
-                if not worker.is_ready:
-                    worker.kill("the pool is stopping")
-        if not self.workers:
-            self.queue.refresh()
-            if not self.queue.held or now >= deadline or self.current.failure:
-                self._close()
-        return now + _CLOSING_TICK
-
-    def _serve_latecomers(self, now: float, deadline: float) -> None:
-        """Requests can be left when no worker is: in an ondemand pool, or after a crash."""
-        if all(worker.is_retired for worker in self.workers.values()):
-            self.current.keep_template(now)
-            if self.current.can_fork and (worker := self.overseer.start(0, self.current)):
-                worker.is_latecomer = True
-                worker.stop(deadline)
-
-    def _close(self) -> None:
-        self._is_closed = True
-        for part in (self.scaler, self.doorman, self.queue, self.health, self.scoreboard):
-            part.close()
 
 
 def _state_of(number: int, slot: Slot, newest: Generation) -> SlotState:

@@ -62,7 +62,10 @@ class Reload:
         for settings in wanted:
             master.reserved.append(master.holdings.open_for_pool(settings))
         self._accept(config, wanted)
-        return dict(map(self._hand_over, wanted, master.reserved))
+        names = {pool.name for pool in config.pools}
+        unnamed = [pool for name, pool in master.pools.items() if name not in names]
+        pairs = zip(wanted, master.reserved, strict=True)
+        return dict(self._hand_over(settings, doors, unnamed) for settings, doors in pairs)
 
     def _accept(self, config: Config, wanted: list[PoolSettings]) -> None:
         master = self._master
@@ -78,9 +81,11 @@ class Reload:
             others = [pool for pool in master.config.pools if pool.name != self._only]
             master.config = replace(master.config, pools=(*others, *wanted))
 
-    def _hand_over(self, settings: PoolSettings, doors: list[Door]) -> tuple[Pool, int]:
+    def _hand_over(
+        self, settings: PoolSettings, doors: list[Door], unnamed: list[Pool]
+    ) -> tuple[Pool, int]:
         master = self._master
-        if (pool := master.pools.get(settings.name)) is not None:
+        if pool := master.pools.get(settings.name) or _take_forerunner(doors, unnamed):
             return pool, pool.reload(settings, doors).number
         pool = master.pools[settings.name] = Pool(master, settings, doors)
         pool.is_provisional = True
@@ -90,7 +95,7 @@ class Reload:
         master = self._master
         await asyncio.gather(*(self._follow(pool, number) for pool, number in targets.items()))
         master.reloads.discard(self)
-        # Only now, since a pool that is gone may have been renamed to one that failed.
+        # Only now, since one that failed may have been meant to take a removed pool's place.
         if not self._errors and not master.reloads:
             for name in master.pools.keys() - {pool.name for pool in master.config.pools}:
                 self._lines.put_nowait(f"{name}: removed")
@@ -103,7 +108,7 @@ class Reload:
 
     async def _follow(self, pool: Pool, number: int) -> None:
         """A later reload may take this one's place. Then its outcome counts for both."""
-        name = pool.settings.name
+        name = (pool.candidate or pool.current).settings.name
         said = ""
         while not (error := self._failure_of(pool, number)):
             step, is_done = _progress_of(pool)
@@ -115,7 +120,7 @@ class Reload:
             await self._master.next_change()
         self._errors.append(f"{name}: {error}")
         if pool.is_provisional and pool.candidate is None and pool.stop_deadline is None:
-            self._master.remove_pool(name)
+            self._master.remove_pool(pool.settings.name)
 
     @staticmethod
     def _failure_of(pool: Pool, number: int) -> str:
@@ -124,12 +129,21 @@ class Reload:
         if pool.candidate is not None:
             return ""
         if pool.current.number < number:
-            return f"{pool.rollback_reason}\ngeneration {pool.current.number} stays"
+            return f"{pool.lineage.rollback_reason}\ngeneration {pool.current.number} stays"
         if pool.current.failure and (old := len(pool.outdated())):
             return (
                 f"{pool.current.failure}\n{old} worker(s) keep the old code while fpm tries again"
             )
         return pool.current.failure if pool.is_failing else ""
+
+
+def _take_forerunner(doors: list[Door], unnamed: list[Pool]) -> Pool | None:
+    """A new name on a socket whose pool is gone is a rename, and keeps the connections."""
+    for pool in unnamed:
+        if any(door.listener in pool.listeners() for door in doors):
+            unnamed.remove(pool)
+            return pool
+    return None
 
 
 def _progress_of(pool: Pool) -> tuple[str, bool]:

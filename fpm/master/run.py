@@ -25,6 +25,12 @@ from fpm.system.daemon import daemonize
 from fpm.system.privileges import Confinement, PrivilegeError, find_identity
 from fpm.system.processes import become_subreaper, raise_descriptor_limit
 
+_SIGNALS = (
+    *(signal.SIGTERM, signal.SIGQUIT, signal.SIGINT),
+    *(signal.SIGHUP, signal.SIGUSR2, signal.SIGUSR1, signal.SIGTTIN, signal.SIGTTOU),
+)
+_early_signals: list[int] = []  # those that came before the loop could act on them
+
 
 class StartError(Exception):
     """No pool's app started. The text is what the terminal has not yet been told."""
@@ -32,6 +38,8 @@ class StartError(Exception):
 
 def serve(invocation: Invocation) -> None:
     """Run until stopped. Raises ConfigError or StartError."""
+    for number in _SIGNALS:
+        signal.signal(number, lambda number, _: _early_signals.append(number))
     config = invocation.load()
     _set_own_limits(config.settings)
     with contextlib.ExitStack() as cleanup:
@@ -86,6 +94,8 @@ async def _run(
             on_ready()
         await master.until(lambda: master.has_ended)
         await asyncio.sleep(0.01 if master.reloads else 0)  # for a reload's client to be told
+    # The loop restores the default actions as it closes, and the sockets are yet to be removed.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     log.notice("stopped")
     if failure:
         raise StartError(failure if config.settings.error_log else "")
@@ -127,6 +137,8 @@ def _handle_signals(master: Master) -> None:
     }
     for number, action in actions.items():
         asyncio.get_running_loop().add_signal_handler(number, action)
+    while _early_signals:
+        signal.raise_signal(_early_signals.pop(0))
 
 
 def _log_own_fault(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from fpm.ipc.messages import (
     Drain,
     DumpStacks,
     Endpoint,
+    Exited,
     Fork,
     Hello,
     Kill,
@@ -29,9 +30,9 @@ from fpm.ipc.snapshot import Stack
 from fpm.master.child import Child
 from fpm.master.generation import Generation
 from fpm.master.timer import Timer
-from fpm.system.resources import oom_kills
 
 KILL_GRACE = 5.0  # past its deadline, for a worker to cut its requests and shut the app down
+STARTING_GRACE = 1.0  # for a worker that is no longer wanted, but may be nearly ready
 
 _OVERDUE = "it did not exit by its deadline"
 _STATUS_PATIENCE = 1.0  # for the template to say how a worker ended
@@ -68,7 +69,6 @@ class WorkerProcess(Child):
         self.draining_since: float | None = None
         self.deadline = inf
         self.slow_request = 0.0  # the start of the last one that was logged
-        self.oom_kills_before = oom_kills()
         self._overseer = overseer
         self._template = generation.template
         self._stack_dump = -1
@@ -147,6 +147,9 @@ class WorkerProcess(Child):
         self.end(None)
 
     def on_end(self, wait_status: int | None) -> None:
+        rebuilt = self.generation.template
+        if self.pid and rebuilt is not None and rebuilt is not self._template:
+            rebuilt.channel.tell(Exited(self.pid, wait_status or 0))  # for hook.child_exit
         self._overseer.on_worker_end(self, wait_status)
 
     def discard(self) -> None:

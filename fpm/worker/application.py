@@ -2,9 +2,11 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from fpm.config.settings import PoolSettings
@@ -37,8 +39,18 @@ class Application:
             self.is_warm = True
 
 
-def extend_import_path(settings: PoolSettings) -> None:
+def prepare_imports(settings: PoolSettings) -> None:
     sys.path[:0] = [os.getcwd(), *settings.pythonpath]
+    write_bytecode = SourceFileLoader.set_data
+
+    def write_unless_fresh(loader: SourceFileLoader, path: str, data: Any, **options: Any) -> None:
+        # Bytecode is matched to its source by size and whole second. If the source may yet be
+        # saved again within that second, the next reload could run the old code.
+        is_dated = not any(data[4:8])  # or else it is matched by hash (PEP 552)
+        if not is_dated or int.from_bytes(data[8:12], "little") < time.time() - 2:
+            write_bytecode(loader, path, data, **options)
+
+    SourceFileLoader.set_data = write_unless_fresh  # type: ignore[method-assign, assignment]
 
 
 def run_hook(directive: str, spec: str, *arguments: object) -> None:

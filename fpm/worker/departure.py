@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from fpm.ipc.messages import GOING_AWAY, SERVICE_RESTART
 from fpm.ipc.scoreboard import AVAILABLE, DRAINING, HELD
 from fpm.worker.connection import HEAD, WAITING, Connection
+from fpm.worker.exiting import discard_output
 
 if TYPE_CHECKING:
     from fpm.worker.switchboard import Switchboard
@@ -42,6 +43,8 @@ class Departure:
     def stop(self, deadline: float, has_master: bool) -> None:
         board = self._board
         self._has_master = has_master
+        if not has_master:
+            discard_output()
         self._close_code = GOING_AWAY
         board.intake.close(keep_feed=has_master and not board.is_draining)
         board.idle_limit = board.head_limit = LAST_CALL

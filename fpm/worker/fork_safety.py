@@ -124,3 +124,7 @@ def renew_after_fork() -> None:
     for record in finalize._registry.values():
         record.atexit = False
     finalize._registered_with_atexit = False
+    # Its handler was registered by the import, but is what ends this worker's daemon processes.
+    if (util := sys.modules.get("multiprocessing.util")) is not None:
+        util.process._children.clear()
+        atexit.register(util._exit_function)

@@ -1,12 +1,9 @@
 """A worker's life, from the fork to the exit."""
 
-import atexit
-import contextlib
 import faulthandler
 import os
-import sys
-import threading
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from setproctitle import setproctitle
@@ -19,13 +16,20 @@ from fpm.system.descriptors import close_all
 from fpm.system.processes import die_with_parent
 from fpm.worker import fork_safety
 from fpm.worker.application import Application, check_hooks, run_hook
+from fpm.worker.exiting import exit_process
 from fpm.worker.inline import InlineWorker
 from fpm.worker.post import Post
 from fpm.worker.service import in_service
 from fpm.worker.threaded import ThreadedWorker
 
 
-def live(order: Load, app: Application | None, row: int, descriptors: list[int]) -> NoReturn:
+def live(
+    order: Load,
+    app: Application | None,
+    row: int,
+    descriptors: list[int],
+    note_serving: Callable[[], None],
+) -> NoReturn:
     channel_descriptor, stdout, stderr = descriptors
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
@@ -34,9 +38,9 @@ def live(order: Load, app: Application | None, row: int, descriptors: list[int])
     channel.tell(Hello())
     settings = order.settings
     setproctitle(f"fpm: pool {settings.name}")
-    os.environ.update(FPM_POOL=settings.name, FPM_WORKER_ID=str(row))
+    os.environ["FPM_WORKER_ID"] = str(row)
     fork_safety.renew_after_fork()
-    post = Post.receive(channel, settings, order.stop_timeout, row)
+    post = Post.receive(channel, settings, order.stop_timeout, row, note_serving)
     if post is None:
         exit_process(0)
     faulthandler.register(DUMP_SIGNAL, post.stack_dump)
@@ -74,24 +78,3 @@ def _serve(post: Post, app: Application | None) -> bool:
     with in_service(worker, "wsgi"):
         worker.run()
     return not worker.has_abandoned
-
-
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
-def exit_process(code: int, wait_for_threads: bool = False) -> NoReturn:
-    """Do what the interpreter does at its exit, short of tearing down every shared object."""
-    with contextlib.suppress(Exception):
-        if wait_for_threads:
-            threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    # These two flush at exit by handlers that belong to the template.
-    for module, flush in (("sentry_sdk", "flush"), ("logging", "shutdown")):
-        with contextlib.suppress(Exception):
-            if module in sys.modules:
-                getattr(sys.modules[module], flush)()
-    flush_streams()
-    os._exit(code)

@@ -1,6 +1,7 @@
 """What the master gives a worker to work with."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fpm.config.settings import PoolSettings
@@ -22,10 +23,16 @@ class Post:
     returns: socket.socket
     listeners: list[tuple[socket.socket, Endpoint]]
     access_log: int | None
+    note_serving: Callable[[], None]  # for the template, which kills the rest if the master dies
 
     @classmethod
     def receive(
-        cls, channel: Channel, settings: PoolSettings, stop_timeout: float, index: int
+        cls,
+        channel: Channel,
+        settings: PoolSettings,
+        stop_timeout: float,
+        index: int,
+        note_serving: Callable[[], None],
     ) -> "Post | None":
         """None if the master has gone."""
         delivery = channel.receive()
@@ -39,5 +46,5 @@ class Post:
         return cls(
             settings, stop_timeout, index, channel, stack_dump, Scoreboard(scoreboard),
             adopt_socket(feed), adopt_socket(returns), listeners,
-            rest[-1] if len(rest) > len(listeners) else None,
+            rest[-1] if len(rest) > len(listeners) else None, note_serving,
         )  # fmt: skip
