@@ -41,7 +41,7 @@ class Master:
         self._changed = asyncio.Event()
         self._stop_timer = Timer(self._stop_pools)
         self._memory_faults: deque[float] = deque()
-        self._slot_count = 0
+        self._claims = (0, 0)  # on process.max: slots, and pools that wait for their first
 
     @property
     def settings(self) -> GlobalSettings:
@@ -79,8 +79,10 @@ class Master:
     def room_for(self, pool: Pool) -> int:
         if not self.settings.process_max:
             return sys.maxsize
-        taken = sum(len(other.slots) for other in self.pools.values() if other is not pool)
-        return max(self.settings.process_max - taken, 0)
+        others = [other.scaler for other in self.pools.values() if other is not pool]
+        free = self.settings.process_max - sum(other.size for other in others)
+        # A pool gives up all but its last worker to pools that want one and have none.
+        return max(free - sum(other.is_starved for other in others), min(free, 1), 0)
 
     def _wanted_listeners(self) -> set[Listener]:
         reserved = {door.listener for doors in self.reserved for door in doors}
@@ -119,9 +121,10 @@ class Master:
                 self.pools[pool.settings.name] = self.pools.pop(name)
         self._leaving = [pool for pool in self._leaving if not pool.has_ended]
         if self.settings.process_max:
-            before = self._slot_count
-            self._slot_count = sum(len(pool.slots) for pool in self.pools.values())
-            if self._slot_count < before:
+            scalers = [pool.scaler for pool in self.pools.values()]
+            before = self._claims
+            self._claims = (sum(s.size for s in scalers), sum(s.is_starved for s in scalers))
+            if self._claims[0] < before[0] or self._claims[1] != before[1]:
                 for pool in self.pools.values():
                     pool.soon()
         self._changed.set()
@@ -155,10 +158,7 @@ class Master:
 
     def scale_by(self, change: int) -> None:
         for pool in self.pools.values():
-            is_static = pool.settings.pm == "static"
-            size = pool.scaler.max_children if is_static else len(pool.slots)
-            pool.scaler.chosen_size = max(min(size + change, self.room_for(pool)), 1)
-            pool.soon()
+            pool.scaler.nudge(change)
 
     def recycle(self, pool: str | None, slot: int | None) -> None:
         pools = self._choose(pool)

@@ -105,6 +105,7 @@ class Overseer:
         pool.interface = pool.health.interface = interface
         if not generation.is_proven:
             pool.lineage.prove(generation)
+        pool.queue.concurrency = pool.concurrency
         pool.scaler.choose_default_size(worker, interface)
         if replaced is not None:
             slot.backoff = Backoff()
