@@ -43,6 +43,7 @@ class Doorman:
         for door in self.doors:
             self._epoll.unregister(door.listener.socket)
         self.doors = doors
+        self._log = pool_log(self._queue.settings.name)  # a reload can rename the pool
         self._entrances = {door: Entrance(door.endpoint) for door in doors}
         for door in doors:
             self._epoll.register(door.listener.socket, select.EPOLLIN)

@@ -33,6 +33,9 @@ class Ledger:
         self._last_refusal = 0.0
         self._episode = Timer(self._end_episode)
 
+    def rename(self, name: str) -> None:
+        self._name, self._log = name, pool_log(name)
+
     def event(
         self, type: str, reason: str = "", slot: int | None = None, pid: int | None = None
     ) -> None:
