@@ -16,9 +16,18 @@ def some_path() -> str:
 
 
 def request(
-    *, path: str = "", query: str = "", headers: int = 10, body: int = 0, kept: bool = True
+    *,
+    path: str = "",
+    query: str = "",
+    headers: int = 10,
+    body: int = 0,
+    kept: bool = True,
+    orders: int = 1,
 ) -> bytes:
-    """A GET, or a POST of `body` bytes, whose two headers come on top of the count."""
+    """A GET, or a POST of `body` bytes, whose two headers come on top of the count.
+
+    Its headers come in one of so many `orders`, as those of different clients do.
+    """
     fields = [
         "Host: localhost",
         f"X-Request-Id: {random.getrandbits(128):032x}",
@@ -32,6 +41,8 @@ def request(
         "Sec-Fetch-Mode: navigate",
         *(f"X-Context-{n}: {random.getrandbits(64):016x}" for n in range(10, headers)),
     ][:headers]
+    if order := random.randrange(orders):
+        random.Random(order).shuffle(fields)
     if body:
         fields += ["Content-Type: application/octet-stream", f"Content-Length: {body}"]
     target = f"{path or some_path()}?{query or f'page={random.randrange(100)}'}"

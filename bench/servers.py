@@ -188,6 +188,7 @@ COMMANDS: dict[str, Callable[[Setup, Place], list[str]]] = {
     "gunicorn-asgi": gunicorn("asgi"),
     "uvicorn": uvicorn,
     "granian": granian,
+    "granian-1-thread": granian,
     "uwsgi": uwsgi,
     "php-fpm": php_fpm,
     "bjoern": library("bjoern"),

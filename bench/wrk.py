@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,11 +27,12 @@ class Load:
     path: str = ""
     query: str = ""
     kept: bool = True
+    orders: int = 1
 
     def request(self) -> bytes:
-        return browser.request(
-            path=self.path, query=self.query, headers=self.headers, body=self.body, kept=self.kept
-        )
+        shape = asdict(self)
+        del shape["connections"]
+        return browser.request(**shape)
 
 
 class Tally(NamedTuple):

@@ -13,6 +13,7 @@ STREAM = (
     "20 pieces of 1 KB, with no stated length. "
     "wrk counts a body that ends by closing the connection as an error."
 )
+MIXED = "The request headers come in 20 different orders, at random."
 BASE = Load()
 FEW = Load(connections=4)  # With large bodies, requests cut off at the end would skew the count.
 
@@ -68,7 +69,7 @@ def headline() -> Iterator[Case]:
         Setup(),
         targets=[cheaper(["granian"], 1.5, 2), cheaper(["gunicorn"], 8, 12)],
         best=None,
-        beside=["bjoern", "fastpysgi"],
+        beside=["granian-1-thread", "bjoern", "fastpysgi"],
         rounds=5,
         seconds=1,
     )
@@ -139,6 +140,7 @@ def variations(interface: Interface) -> Iterator[Case]:
         ("varied", "Response headers that differ each time.", replace(bare, app="varied"), BASE),
         ("headers-3", "3 request headers.", bare, Load(headers=3)),
         ("headers-40", "40 request headers.", bare, Load(headers=40)),
+        ("headers-mixed", MIXED, bare, Load(orders=20)),
         ("stream", STREAM, stream, BASE),
         ("access-log", "The access log goes to a file.", replace(bare, access_log=True), BASE),
         ("connections-new", "A new connection for each request.", bare, Load(kept=False)),
