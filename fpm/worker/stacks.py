@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 from types import CellType, FrameType
 from typing import Any
 
@@ -15,7 +15,8 @@ from fpm.ipc.snapshot import RequestSnapshot, Stack
 from fpm.worker.switchboard import Switchboard
 
 _DEPTH = 64
-_MAX_TEXT = 100 * 1024  # so that all the stacks fit in one message
+_MAX_STACK = 28 * 1024  # bytes, so that four times this fits in one message
+_POOL_FRAMES = 5  # the outermost of a thread, which belong to its executor
 _MAX_DELEGATES = 8
 # Where a task group, gather() and an executor keep what does their work.
 _MEMBERS = {
@@ -49,7 +50,7 @@ def _task_stack(task: Any, request: RequestSnapshot, depth: int) -> Stack:
                 frames += [f"in task {delegate.get_name()}:", *_task_frames(delegate, depth)]
             else:
                 frames += [f"in thread {delegate.name}:", *_thread_frames(delegate.ident, depth)]
-    return Stack(task.get_name(), request, frames)
+    return Stack(task.get_name(), request, _shortened(frames))
 
 
 def main_stack(board: Switchboard, depth: int) -> Stack:
@@ -61,19 +62,40 @@ def main_stack(board: Switchboard, depth: int) -> Stack:
 
 
 def all_stacks(board: Switchboard) -> list[Stack]:
-    """Each request, then the threads that run none: an ASGI app may have passed work to them."""
-    stacks = [request_stack(board, exchange, _DEPTH) for exchange in islice(board.running, 500)]
-    shown = {board.runner_of(exchange) for exchange in board.running}
-    if not board.stalled_for(board.now):
-        shown.add(threading.main_thread().ident)
-    if board.running or board.stalled_for(board.now):
-        stacks += [
-            Stack(name, None, _thread_frames(ident, _DEPTH))
+    """What the event loop is running, each request, and then the threads that run none."""
+    main = threading.main_thread().ident
+    runners = {exchange: board.runner_of(exchange) for exchange in board.running}
+    # The event loop is written in C, so while it waits, the innermost frame is its caller's.
+    is_blocked = board.streams_bodies and "asgi_life.py" not in str(_thread_frames(main or 0, 1))
+    stacks = [main_stack(board, _DEPTH)] if is_blocked else []
+    exchanges = [e for e, runner in runners.items() if not (is_blocked and runner == main)]
+    exchanges.sort(key=lambda exchange: exchange.status == 101)  # WebSockets say least
+    requests = (request_stack(board, exchange, _DEPTH) for exchange in exchanges)
+    stacks += _as_many_as_fit(requests, len(exchanges), "requests", _MAX_STACK * 2)
+    if stacks:
+        shown = {main, *runners.values()}
+        others = [
+            (ident, name)
             for ident, name in _thread_names().items()
             if ident not in shown and not name.startswith("fpm-")
         ]
-    room = _MAX_TEXT
-    return [stack for stack in stacks if (room := room - len(repr(stack).encode())) > 0]
+        threads = (Stack(name, None, _thread_frames(ident, _DEPTH)) for ident, name in others)
+        stacks += _as_many_as_fit(threads, len(others), "threads", _MAX_STACK)
+    return stacks
+
+
+def _as_many_as_fit(stacks: Iterator[Stack], count: int, what: str, room: int) -> list[Stack]:
+    fitting: list[Stack] = []
+    for stack in stacks:
+        if (room := room - len(repr(stack).encode())) < 0:
+            return [*fitting, Stack(f"and {count - len(fitting)} more {what}", None, [])]
+        fitting.append(stack)
+    return fitting
+
+
+def _shortened(frames: list[str]) -> list[str]:
+    sizes = accumulate(len(frame.encode()) + 4 for frame in frames)
+    return [frame for frame, size in zip(frames, sizes, strict=True) if size < _MAX_STACK]
 
 
 def _thread_names() -> dict[int, str]:
@@ -116,6 +138,21 @@ def _delegates(task: Any) -> Iterator[Any]:
                     yield member
             elif issubclass(type(member), threading.Thread) and member.is_alive():
                 yield member
+    futures = {id(thing) for thing in held if type(thing) is sys.modules["asyncio"].Future}
+    if futures:
+        yield from _threads_that_hold(futures)
+
+
+def _threads_that_hold(futures: set[int]) -> Iterator[threading.Thread]:
+    """The thread of a shared pool that runs a call has the call's future at hand."""
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        frame = frames.get(thread.ident or 0)
+        if frame and thread is not threading.main_thread() and not thread.name.startswith("fpm-"):
+            outermost = [f for f, _ in traceback.walk_stack(frame)][-_POOL_FRAMES:]
+            held = [thing for f in outermost for thing in [*f.f_locals.values()]]
+            if not futures.isdisjoint(map(id, held + gc.get_referents(*held))):
+                yield thread
 
 
 def _members(thing: Any) -> list[Any]:
@@ -128,6 +165,5 @@ def _members(thing: Any) -> list[Any]:
 
 def _describe(frames: Iterator[FrameType], depth: int) -> list[str]:
     lines = (f"{f.f_code.co_name}() {f.f_code.co_filename}:{f.f_lineno}" for f in frames)
-    return [
-        line.encode(errors="backslashreplace").decode() for line in islice(lines, depth or None)
-    ]
+    texts = (line.encode(errors="backslashreplace").decode() for line in lines)
+    return _shortened([*islice(texts, depth or None)])

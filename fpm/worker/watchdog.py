@@ -79,12 +79,15 @@ class Watchdog:
             with board.baton:
                 if (doze := board.doze(board.polled_at == seen)) is not None:
                     board.is_watchdog_dozing = True
-                    return doze._replace(until=min(doze.until, check_at, now + _LONGEST_DOZE))
-        return Doze(min(check_at, now + board.watchdog_interval), wakes_on_events=False)
+                    # Under the baton, or this could overwrite the mark of whoever wakes it.
+                    until = min(doze.until, check_at, now + _LONGEST_DOZE)
+                    board.cells[WATCHDOG_DUE] = until
+                    return doze._replace(until=until)
+        until = board.cells[WATCHDOG_DUE] = min(check_at, now + board.watchdog_interval)
+        return Doze(until, wakes_on_events=False)
 
     def _wait(self, until: float, wakes_on_events: bool) -> None:
         board = self._board
-        board.cells[WATCHDOG_DUE] = until
         if wakes_on_events:
             self._poller.register(board.epoll, select.POLLIN)
         ready = self._poller.poll(max(until - monotonic(), 0) * 1000)

@@ -16,7 +16,7 @@ from tests.apps import puppet
 LIBC_WITH_GIL = ctypes.PyDLL(None)
 
 
-def _arrive(name):
+def arrive(name):
     (puppet.FOLDER / f"{name}.held").write_text(str(os.getpid()))
     return puppet.FOLDER / name
 
@@ -45,7 +45,7 @@ BLOCKING = {"sleep": stuck_in_sleep, "loop": stuck_in_loop, "gil": stuck_in_gil}
 
 
 def _drip(name):
-    release = _arrive(name)
+    release = arrive(name)
     while not release.exists():
         yield b"drip\n"
 
@@ -60,7 +60,7 @@ def wsgi(environ, start_response):
             environ["wsgi.input"].read(1)
             time.sleep(0.05)
     if "stick" in query:
-        BLOCKING[query.get("by", "sleep")](_arrive(query["stick"]))
+        BLOCKING[query.get("by", "sleep")](arrive(query["stick"]))
     return puppet.wsgi(environ, start_response)
 
 
@@ -74,7 +74,7 @@ async def asgi(scope, receive, send):
         await send({"type": "http.response.body"})
         return
     if "stick" in query:
-        release, way = _arrive(query["stick"]), query.get("by", "await")
+        release, way = arrive(query["stick"]), query.get("by", "await")
         if way == "await":
             await stuck_in_await(release)
         elif way == "task":

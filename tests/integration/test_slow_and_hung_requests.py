@@ -43,9 +43,36 @@ def test_the_slow_log_names_the_request_and_the_apps_line(gather, folder, kind):
         assert float(found[1]) >= 0.2
         assert re.search(app_frame(by), found[2]), found[2]
         assert stuck.finish().status == 200
+        wait_until(lambda: crowd.server.status()["idle"])
 
     assert slowlog.read_text().count("request = ") == len(ways)
     assert crowd.server.status()["slow_requests_total"] == len(ways)
+
+
+@pytest.mark.parametrize("framework", ["fastapi", "django"])
+def test_stacks_follow_a_request_into_a_frameworks_tasks_and_threads(gather, framework):
+    crowd = gather("tcp-http", f"tests.apps.stuck_views:{framework}_app()", "--workers", 1)
+    stuck = {by: crowd.stick(by) for by in ("await", "sleep")}
+
+    [worker] = crowd.server.admin.get("/admin/stacks")["workers"]
+
+    stacks = {s["request"]["uri"]: s["frames"] for s in worker["stacks"] if s["request"]}
+    for by, request in stuck.items():
+        found = re.findall(r"stuck_in_(\w+)", "\n".join(stacks[request.target]))
+        assert found == [by]
+
+
+def test_stacks_show_what_blocks_the_loop_ahead_of_hundreds_of_waiting_requests(gather):
+    crowd = gather("tcp-http", "tests.apps.stuck:asgi", "--workers", 1)
+    for _ in range(600):
+        crowd.connect().send("PUT", "/", headers={"Content-Length": 1})  # the body never comes
+    wait_until(lambda: crowd.server.status()["workers"][0]["inflight_requests"] == 600)
+    blocker = crowd.stick("sleep")
+
+    stacks = crowd.server.admin.get("/admin/stacks")["workers"][0]["stacks"]
+
+    assert stacks[0]["request"]["uri"] == blocker.target
+    assert re.fullmatch(r"and \d+ more requests", stacks[-1]["name"])
 
 
 def test_the_slow_log_finds_the_thread_that_holds_the_gil(gather):
