@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from tests.harness.clients import CutResponse
 from tests.harness.scripts import (
     SYNTAX_ERROR,
     begin_held_request,
@@ -44,6 +45,24 @@ def test_each_end_is_logged_with_its_cause(serve, folder, cleanup):
     assert server.status()["crashes_total"] == 3
 
 
+def test_a_killed_worker_costs_only_the_request_that_it_held(serve, folder, cleanup):
+    server = serve("tests.apps.puppet:wsgi", "-w", 2)
+    lost = begin_held_request(server, "lost", cleanup)
+    [victim] = [w["pid"] for w in server.status()["workers"] if w["inflight_requests"]]
+    neighbour = begin_held_request(server, "slow", cleanup)
+    queued = [cleanup.enter_context(server.connect()) for _ in range(5)]
+    for client in queued:
+        client.send()
+
+    os.kill(victim, signal.SIGKILL)
+
+    with pytest.raises(CutResponse):
+        lost.receive()
+    assert [client.receive().status for client in queued] == [200] * 5
+    (folder / "slow").touch()
+    assert neighbour.receive().status == 200
+
+
 def test_a_kill_for_lack_of_memory_is_named(serve, folder):
     """The kernel's counter is played by a file, since a test cannot run the machine out."""
     counter = folder / "oom_kills"
@@ -77,8 +96,9 @@ def test_repeated_crashes_back_off_and_a_healthy_run_resets_that(serve):
     assert [event["reason"] for event in server.events("backoff")] == ["0.02s", "0.04s", "0.08s"]
 
 
-def test_term_to_a_worker_recycles_it(serve, folder, cleanup):
-    server = serve("tests.apps.puppet:wsgi", "-w", 1)
+@pytest.mark.parametrize("gateway", ["wsgi", "asgi"])
+def test_term_to_a_worker_recycles_it(serve, folder, cleanup, gateway):
+    server = serve(f"tests.apps.puppet:{gateway}", "-w", 1)
     slow = begin_held_request(server, "slow", cleanup)
     [worker] = server.workers()
     os.kill(worker, signal.SIGTERM)

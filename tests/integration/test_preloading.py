@@ -159,15 +159,23 @@ def test_what_the_app_has_buffered_is_written_once(serve, folder, preload):
     assert (lines.count("import"), lines.count("request")) == (1 if preload == "auto" else 2, 2)
 
 
-def test_a_workers_daemon_processes_end_with_it(serve, folder):
+def test_a_workers_own_children_obey_term_and_its_daemons_end_with_it(serve, folder):
     code = """
         import multiprocessing.util
         def get_spawn():
-            multiprocessing.Process(target=hold, args=["helper"], daemon=True).start()
+            brief, lasting = (
+                multiprocessing.Process(target=hold, args=[name], daemon=True)
+                for name in ("never", "helper")
+            )
+            brief.start()
+            brief.terminate()
+            brief.join()
+            lasting.start()
+            return brief.exitcode
     """
     write_app(folder, code)
     server = serve("app:wsgi", "-w", 1)
-    server.get("/spawn")
+    assert server.get("/spawn").text == "-15"
     wait_until((folder / "helper.held").exists)
     assert len(server.descendants()) == 3
     replace_workers(server)
@@ -228,6 +236,14 @@ def test_a_warm_up_that_leaves_a_finding_moves_to_the_workers(serve, folder):
     assert pids(folder, "import")[1:] == [templates(server)[0].pid]
     assert sorted(pids(folder, "warm")[1:]) == sorted(server.workers())
     assert "warmup[] leaves an open file" in server.log
+
+
+@pytest.mark.parametrize("status, said", [(302, "gave a redirect"), (404, "gave status 404")])
+def test_a_warm_up_that_misses_its_page_is_reported(serve, folder, status, said):
+    (folder / "app.py").write_text(f"def app(_, start): start('{status} X', []); return []")
+    server = serve("app", "-w", 1, warmup=["/page"], wait=False)
+    server.wait_for_log(said)
+    assert server.wait_until_ready() if status == 302 else server.wait() == 1
 
 
 def test_the_warm_up_can_use_what_after_fork_makes(serve, folder):
