@@ -56,13 +56,15 @@ def tenfold_step(site: Site, _: float) -> Figures:
 
     timetable = itertools.chain(steady(30, step, request), steady(300, 7, request, start=step))
     replies = traffic.send(site.port, timetable, connections=None, patience=10)
-    waits = defaultdict(list)
+    waits: dict[float, dict[float, float]] = defaultdict(dict)  # by window, then by time sent
     for reply in replies:
-        waits[(reply.sent - step) // window].append(reply.latency - service)
-    late = [n + 1 for n in waits if n >= 0 and percentile(waits[n], 95) > TARGET_WAIT]
+        if (sent := reply.sent - step) >= 0:
+            waits[sent // window][sent] = reply.latency - service
+    missed = [each for each in waits.values() if percentile(each.values(), 95) > TARGET_WAIT]
+    late = [sent for each in missed for sent, wait in each.items() if wait > TARGET_WAIT]
     return {
-        RECOVERED: max(late, default=0) * window,
-        "longest wait ms": max(max(waits[n]) for n in waits if n >= 0) * 1e3,
+        RECOVERED: max(late, default=0),
+        "longest wait ms": max(max(each.values()) for each in waits.values()) * 1e3,
         WORKERS: len(site.pool()["workers"]),
         LOST: numbered.lost(replies),
     }
@@ -136,6 +138,7 @@ CASES = [
             ),
             faultless("fpm", "fpm-dynamic"),
         ],
+        rounds=5,
     ),
     Case(
         "adaptive-cpu-bound",

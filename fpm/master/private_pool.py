@@ -40,6 +40,9 @@ async def private_pool(invocation: Invocation, settings: PoolSettings) -> AsyncI
         try:
             await master.until(lambda: pool.has_started or pool.is_failing)
             yield pool
+        except asyncio.CancelledError:
+            master.kill()
+            raise
         finally:
             master.stop(delay=0)
             await master.until(lambda: master.has_ended)

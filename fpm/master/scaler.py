@@ -98,17 +98,17 @@ class Scaler:
         decision = scale(demand, pool.settings, self._memo, now)
         self._memo = decision.memo
         self._note_ceiling(decision.at_ceiling, demand.ceiling, now)
-        if decision.reason and pool.has_started:
-            size = demand.size + decision.grow - len(decision.retire)
+        retire = [number for number in decision.retire if not pool.slots[number].is_probe]
+        if decision.reason and pool.has_started and (retire or not decision.retire):
+            size = demand.size + decision.grow - len(retire)
             text = f"{demand.size} -> {size} workers: {decision.reason}"
             is_routine = pool.settings.pm in ("dynamic", "ondemand")
             (pool.log.info if is_routine else pool.log.notice)("%s", text)
             pool.ledger.event("scale", text)
         for _ in range(decision.grow):
             pool.add_slot()
-        for number in decision.retire:
-            if not pool.slots[number].is_probe:
-                pool.remove_slot(number, decision.reason)
+        for number in retire:
+            pool.remove_slot(number, decision.reason)
         is_busy = pool.settings.pm != "static" and (demand.inflight or now < self._active_until)
         self._timer.set(min(decision.recheck_at or inf, now + _BUSY_INTERVAL if is_busy else inf))
 

@@ -46,12 +46,12 @@ def adapt(
     if memo.last is None or memo.latest is None:
         memo = replace(memo, last=reading, latest=reading, calm_since=now)
     elif demand.pressure is not memo.latest.pressure and now > memo.latest.at:
-        before = memo.latest if now - memo.latest.at <= WINDOW else reading
+        before = memo.latest if now - memo.latest.at <= WINDOW else _before_the_queue(reading)
         onset = (memo.onset or before) if demand.waiting or demand.starting else None
         if now >= memo.last.at + WINDOW:
             wish, memo = _judge(Span(memo.last, reading), demand, settings, memo, least)
         memo = replace(memo, latest=reading, onset=onset)
-        if demand.waiting and onset is not None and onset is not reading:
+        if demand.waiting and onset is not None and onset.at < now:
             wish, memo = _in_surge(Span(onset, reading), wish, demand, settings, memo)
 
     if wish.size < least:
@@ -61,6 +61,11 @@ def adapt(
     if (recheck_at := _recheck_at(demand, settings, memo, least)) is not None and recheck_at <= now:
         recheck_at = now + READING_PATIENCE
     return replace(wish, recheck_at=recheck_at), memo
+
+
+def _before_the_queue(reading: Reading) -> Reading:
+    """Nobody reads an idle pool, so a burst can be there whole at the first look."""
+    return replace(reading, at=reading.at - reading.pressure.oldest_wait, waiting=0)
 
 
 def _judge(

@@ -97,9 +97,9 @@ class Experience:
         )
 
 
-def with_margin(requests: float) -> float:
+def with_margin(requests: float, deviations: int) -> float:
     """Room for an average number of requests at once, which varies by about its square root."""
-    return max(requests, 0) + 2 * sqrt(max(requests, 0))
+    return max(requests, 0) + deviations * sqrt(max(requests, 0))
 
 
 def plan_growth(
@@ -145,8 +145,9 @@ def plan_growth(
             goal = stepped  # faster growth could slow the very requests that set the usual time
         if stage.throughput >= UTILISATION * stage.arrival_rate:
             # The pool about keeps up, so this step is the last, and leaves room for chance.
+            # That reserve also serves the start of a surge, while new workers are forked.
             load = min(stage.arrival_rate * past.usual_seconds, lanes)
-            goal = max(goal, ceil(with_margin(load) / (lanes / size)))
+            goal = max(goal, ceil(with_margin(load, 3) / (lanes / size)))
         return max(goal, stepped), figures, replace(past, stage=None, patience=FIRST_PATIENCE)
 
     # Requests are slower than usual. Double the pool once to see whether its size is the cause.

@@ -13,7 +13,7 @@ from fpm.policy.growth import EFFICIENT, FIRST_SAMPLE, Experience, Span, with_ma
 
 SURGE_FACTOR = 3  # times the earlier arrival rate; chance seldom explains that
 SURGE_SECONDS = 1.0  # a queue that lasts longer is left to the stages
-CLEARING_SECONDS = 0.25  # the time in which the pool aims to clear the queue
+CLEARING_SECONDS = 0.5  # the time in which the pool aims to clear the queue
 
 
 def plan_surge(
@@ -34,10 +34,10 @@ def plan_surge(
     if rate < SURGE_FACTOR * earlier_rate or rate * usual <= lanes_before:
         return 0, ""
 
-    needed = with_margin(rate * usual)
-    # The backlog gets workers of its own once new ones are seen to add throughput.
+    needed = with_margin(rate * usual, 1)
+    # A wider margin and the backlog wait until new workers are seen to add throughput.
     if EFFICIENT * span.throughput * usual > lanes_before:
-        needed += demand.waiting * usual / CLEARING_SECONDS
+        needed = with_margin(rate * usual, 2) + demand.waiting * usual / CLEARING_SECONDS
     pressure = span.start.pressure
     if past.usual_cpu_seconds:
         needed = min(needed, pressure.cpus * usual / past.usual_cpu_seconds)

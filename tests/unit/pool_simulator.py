@@ -60,7 +60,10 @@ class Decision:
 
 
 class Simulation:
-    """`rate`, `io_seconds` and `db_capacity` are numbers or functions of time."""
+    """`rate`, `io_seconds` and `db_capacity` are numbers or functions of time.
+
+    With no seed, arrivals are evenly spaced and all requests alike, as in the benchmark.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,8 @@ class Simulation:
             cpus,
             memory,
         )
-        self.random = random.Random(seed)
+        draw = random.Random(seed).expovariate
+        self.vary = (lambda mean: mean) if seed is None else (lambda mean: mean * draw(1))
         self.cpu, self.database = Resource(self, lambda now: cpus), Resource(self, db_capacity)
         self.now, self.events, self.serial = 0.0, [], count()
         self.slots, self.starting, self.draining, self.idle = set(), set(), set(), {}
@@ -127,7 +131,7 @@ class Simulation:
         if not (rate := self.rate(self.now)):
             self.after(0.1, self._arrive)
             return
-        self.after(self.random.expovariate(rate), self._arrive)
+        self.after(self.vary(1 / rate), self._arrive)
         if self.idle:
             self._serve(self.idle.popitem()[0], 0.0)
         elif len(self.queue) < self.settings.queue_capacity:
@@ -141,7 +145,7 @@ class Simulation:
         self.waits.append((started, wait))
 
         def query():
-            seconds = self.io_seconds(self.now) * self.random.expovariate(1)
+            seconds = self.vary(self.io_seconds(self.now))
             self.database.use(seconds, finish)
 
         def finish():
@@ -150,7 +154,7 @@ class Simulation:
             self._free(slot)
 
         if self.cpu_seconds:
-            self.cpu.use(self.cpu_seconds * self.random.expovariate(1), query)
+            self.cpu.use(self.vary(self.cpu_seconds), query)
         else:
             query()
 
@@ -181,7 +185,7 @@ class Simulation:
 
     def _ask(self):
         self.asked_at, self.ask_at = self.now, None
-        scaling = scale(self._demand(), self.settings, self.memo, self.now)
+        scaling = scale(self.demand(), self.settings, self.memo, self.now)
         self.memo = scaling.memo
         for _ in range(scaling.grow):
             slot = next(self.serial)
@@ -201,7 +205,7 @@ class Simulation:
             assert scaling.recheck_at > self.now, "the master would spin"
             self._ask_by(scaling.recheck_at)
 
-    def _demand(self):
+    def demand(self):
         size = len(self.slots)
         pressure = Pressure(
             queue_wait=Histogram(list(self.queue_wait.counts), self.queue_wait.seconds),

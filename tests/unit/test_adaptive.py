@@ -28,6 +28,36 @@ def test_a_tenfold_step_is_absorbed_without_wild_overshoot(seconds, seed):
     assert pool.logged("arriving")
 
 
+def test_a_tenfold_step_in_even_load_is_met_sooner_than_by_dynamic():
+    def last_late_start(settings):
+        pool = Simulation(settings, steps((0, 30), (3, 300)), 0.1, seed=None).run(6)
+        return max(at for at, wait in pool.waits if wait > settings.pm_target_wait)
+
+    dynamic = adaptive(pm="dynamic", pm_min_spare_servers=1, pm_max_spare_servers=3)
+    assert last_late_start(adaptive()) < last_late_start(dynamic) < 4
+
+
+@seeds
+def test_a_tenfold_step_in_random_load_is_met_as_fast_as_workers_can_be_forked(seed):
+    pool = Simulation(adaptive(), steps((0, 30), (5, 300)), 0.1, seed=seed).run(7)
+    assert min(pool.sizes(5.4)) >= 30
+    assert pool.late_share(5.9) < 0.05
+
+
+@seeds
+def test_a_surge_of_cpu_bound_requests_is_not_met_with_workers(seed):
+    rate = steps((0, 5), (20, 2000))
+    pool = Simulation(adaptive(), rate, io_seconds=0, cpu_seconds=0.05, seed=seed).run(23)
+    assert max(pool.sizes()) <= 7
+
+
+def test_a_surge_leaves_memory_for_a_successor():
+    rate = steps((0, 20), (5, 2000))
+    pool = Simulation(adaptive(), rate, 0.1, memory=20 * WORKER_MEMORY).run(7)
+    assert pool.logged("surge")
+    assert max(pool.sizes()) == 19
+
+
 @seeds
 def test_steady_load_settles_near_its_need(seed):
     pool = Simulation(adaptive(), 100, 0.2, seed=seed).run(500)
@@ -158,6 +188,24 @@ def test_latency_counts_only_with_a_target_and_no_idle_worker():
     assert judge(settings, gauges=slow | {"cpus": 4}, concurrency=0).grow == 0
     assert judge(settings, gauges=slow, idle={0: 0.0}, inflight=3).grow == 0
     assert judge(adaptive(), gauges=slow).grow == 0
+
+
+def test_waiting_for_the_app_to_load_is_no_pressure():
+    waited = {"oldest_wait": 3.0}
+    assert judge(adaptive(), gauges=waited, waiting=1).grow == 2
+    before = Pressure(Histogram(), Histogram(), 0, 0.0, 0.0, 8, 1 << 40, WORKER_MEMORY)
+    loading = Demand(1, 1, {}, 0, 1, 1, 0, 0, 200, before, range(1))
+    memo = scale(loading, adaptive(), Memo(), 0.0).memo
+    loaded = replace(loading, starting=0, pressure=replace(before, **waited))
+    assert scale(loaded, adaptive(), memo, 3.0).grow == 0
+
+
+def test_a_burst_that_wakes_an_idle_pool_is_met_at_the_first_look():
+    pool = Simulation(adaptive(pm_min_children=4), steps((0, 10), (5, 0)), 0.1).run(20)
+    idle = pool.demand()
+    pressure = replace(idle.pressure, oldest_wait=0.005)
+    burst = replace(idle, idle={}, inflight=idle.size, waiting=20, pressure=pressure)
+    assert 20 <= idle.size + scale(burst, pool.settings, pool.memo, 20).grow <= idle.size + 22
 
 
 def test_shrinking_waits_for_earlier_draining():
