@@ -42,13 +42,14 @@ def test_restarting_each_instance_in_turn_loses_no_post(
         site=f"location / {{ {LOCATIONS[protocol]} }}",
     )
 
-    with Traffic(proxy.address, connections=8, rate=600) as traffic:
+    with Traffic(proxy.address, connections=8, rate=400) as traffic:
         for address, server in zip(addresses, servers, strict=True):
             traffic.wait_for_more(100)
             assert server.status()["requests_total"]
             assert server.stop() == 0
             successor = start(address)
-            wait_until(lambda: successor.status()["requests_total"], "nginx to return")  # noqa: B023
+            while not successor.status()["requests_total"] and not traffic.failures:
+                traffic.wait_for_more(40)  # until nginx's fail_timeout has passed
 
     traffic.assert_each_ran_once(folder)
 

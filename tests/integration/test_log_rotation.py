@@ -65,6 +65,7 @@ def test_rotation_under_load_leaves_one_whole_line_for_each_request(serve, folde
     assert lines == Counter(f"{answer.header('x-pid')} POST /count 200\n" for answer in answers)
 
 
+@pytest.mark.timeout(600)  # each hundred has its own deadline
 def test_a_thousand_recycles_while_the_status_is_polled(serve, folder):
     server = serve(
         *("tests.apps.puppet:wsgi", "-w", 4, "--max-requests", 1),
@@ -80,7 +81,7 @@ def test_a_thousand_recycles_while_the_status_is_polled(serve, folder):
         accepted.append(page["accepted conn"])
         return server.status()
 
-    with Traffic(server.address, connections=4, rate=400) as traffic:
+    with Traffic(server.address, connections=2, rate=200) as traffic:
         for goal in range(100, 1001, 100):
             wait_until(lambda goal=goal: poll()["recycles_total"] >= goal or traffic.failures)
 

@@ -41,18 +41,38 @@ PLACEHOLDERS = {
     **dict.fromkeys(["%C", "%{total}C", "%{user}C", "%{system}C"], r"\d+\.\d\d"),
     **dict.fromkeys(["%d", "%{seconds}d", "%{milli}d", "%{mili}d"], r"\d+\.\d{3}"),
     **dict.fromkeys(["%{micro}d", "%{microseconds}d", "%P"], r"\d+"),
-    "%M": r"\d{7,9}", "%{bytes}M": r"\d{7,9}", "%{kilo}M": r"\d{4,6}", "%{mega}M": r"\d{1,3}",
-    "%{HTTP_HOST}e": "localhost", "%{SITE}e": "blue", "%{ABSENT}e": "-", "%f": "/srv/index.php",
-    "%l": "3", "%m": "POST", "%n": "custom", "%s": "201", "%u": "bob", "%R": r"127\.0\.0\.1",
-    "%p": "PID", "%{X-Pid}o": "PID", "%{Absent}o": "-", "%r": "/a b", "%Q": r"\?", "%q": "c=1",
-    "%t": TIME, "%T": TIME, "%{%Y}t": r"\d{4}", "%{%H:%M}T": r"\d\d:\d\d",
+    "%M": r"\d{7,9}",
+    "%{bytes}M": r"\d{7,9}",
+    "%{kilo}M": r"\d{4,6}",
+    "%{mega}M": r"\d{1,3}",
+    "%{HTTP_HOST}e": "localhost",
+    "%{SITE}e": "blue",
+    "%{ABSENT}e": "-",
+    "%f": "/srv/index.php",
+    "%l": "3",
+    "%m": "POST",
+    "%n": "custom",
+    "%s": "201",
+    "%u": "bob",
+    "%R": r"127\.0\.0\.1",
+    "%p": "PID",
+    "%{X-Pid}o": "PID",
+    "%{Absent}o": "-",
+    "%r": "/a b",
+    "%Q": r"\?",
+    "%q": "c=1",
+    "%t": TIME,
+    "%T": TIME,
+    "%{%Y}t": r"\d{4}",
+    "%{%H:%M}T": r"\d\d:\d\d",
 }
 FORMATS = {"custom": "|".join(PLACEHOLDERS), "combined": "combined", "json": "json"}
 MORE = {
     "combined": "access.suppress_path[] = /health",
-    "json": "decorate_workers_output = no\npm.max_children = 2",
+    "json": "decorate_workers_output = no",
     "custom": "catch_workers_output = no",
 }
+CROWD = "[crowd]\nlisten = $pool.sock\npm.max_children = 2\ndecorate_workers_output = no\n"
 BOB = {"Authorization": "Basic " + base64.b64encode(b"bob:secret").decode()}
 
 
@@ -67,6 +87,7 @@ def server():
                 f"access.format = '{text}'\n{MORE[pool]}\n"
                 for pool, text in FORMATS.items()
             )
+            + CROWD
         )
         server = Server(folder, "talker", "-R", "-y", "pools.conf", listen=None)
         server.allows_tracebacks = True
@@ -85,22 +106,11 @@ def logged(server, pool, *requests):
     """The lines that these requests, each the keywords of `send`, add to the pool's log."""
     path = server.folder / f"{pool}.log"
 
-    def mark():
-        name = f"/mark{os.urandom(4).hex()}"
-        send(server, pool, "GET", name)
-        return name
-
-    def position(name):
-        lines = path.read_text().split("\n")
-        return next((n for n, line in enumerate(lines, 1) if name in line), None)
-
-    first = mark()
-    start = wait_until(lambda: position(first))
-    for request in requests:
+    mark = f"/mark{os.urandom(4).hex()}"
+    for request in ({"target": mark}, *requests, {"target": mark}):
         send(server, pool, **request)
-    last = mark()
-    wait_until(lambda: position(last) and path.read_text().count("\n") > start + (pool == "json"))
-    return [line for line in path.read_text().split("\n")[start:-1] if last not in line]
+    between_marks = re.compile(rf"{mark}.*\n((?s:.*?)).*{mark}")
+    return wait_until(lambda: between_marks.search(path.read_text()))[1].split("\n")[:-1]
 
 
 def test_every_placeholder(server):
@@ -124,8 +134,16 @@ def test_json(server):
     assert entry.pop("pid") in server.workers("json")
     assert entry.pop("ts") > entry.pop("seconds") >= 0
     assert entry == {
-        "pool": "json", "client": "", "method": "GET", "uri": "/a?b", "protocol": "HTTP/1.1",
-        "host": "localhost", "referer": "", "user_agent": "", "status": 201, "bytes": 5,
+        "pool": "json",
+        "client": "",
+        "method": "GET",
+        "uri": "/a?b",
+        "protocol": "HTTP/1.1",
+        "host": "localhost",
+        "referer": "",
+        "user_agent": "",
+        "status": 201,
+        "bytes": 5,
     }
 
 
@@ -169,7 +187,7 @@ def test_what_a_worker_prints_is_decorated_passed_on_or_discarded(server):
 
 
 def test_lines_of_different_workers_never_mix(server, cleanup):
-    address = server.addresses("json")[0]
+    address = server.addresses("crowd")[0]
     clients = [cleanup.enter_context(connect(address)) for _ in range(6)]
     for client in clients:
         client.send("GET", "/chatter")
@@ -183,7 +201,7 @@ def test_a_full_disk_stops_no_request_and_the_logs_go_on_afterwards(serve, folde
     (folder / "disk").mkdir()
     script = 'mount -t tmpfs -o size=256k none disk && exec "$@"'
     server = serve(
-        *("tests.apps.puppet:wsgi", "-w", 2, "--max-requests", 100, "--access-log", "disk/access"),
+        *("tests.apps.puppet:wsgi", "-w", 2, "--max-requests", 20, "--access-log", "disk/access"),
         command=(*accounts.unshare("--mount"), "sh", "-c", script, "sh", *FPM),
         listen=str(folder / "www.sock"),
         error_log="disk/error",

@@ -131,6 +131,7 @@ def test_the_pages_are_not_counted(server):
     def accepted():
         return json.loads(ask(server.address, "/status?json", "http").body)["accepted conn"]
 
+    wait_until(lambda: not server.status()["busy"])
     before = accepted()
     assert ask(server.address, "/ping", "http").text == "pong"
     assert accepted() == before
