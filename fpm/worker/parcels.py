@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from fpm.wire.bodies import Decoder
 from fpm.wire.errors import Interjection, Refusal
 from fpm.wire.request import Origin
 from fpm.worker.connection import BODY, HEAD, WAITING, Connection
-from fpm.worker.spool import Spool
+from fpm.worker.spool import MAX_IN_MEMORY, Spool, write_all
 
 if TYPE_CHECKING:
     from fpm.worker.switchboard import Switchboard
@@ -46,7 +47,7 @@ def send_away(connection: Connection, returns: socket.socket, since: float, for_
             parcel.data, parcel.body = data, body.in_memory()
         else:
             try:
-                file = body.write_after_body(data)
+                file = _as_file(body, data, cleanup)
             except OSError:
                 return False
             parcel.body_size, parcel.data_size = body.size, len(data)
@@ -54,6 +55,19 @@ def send_away(connection: Connection, returns: socket.socket, since: float, for_
             return False
     connection.close()
     return True
+
+
+def _as_file(body: Spool, data: bytes, cleanup: contextlib.ExitStack) -> int:
+    try:
+        return body.write_after_body(data)
+    except OSError:
+        if body.file is not None:
+            raise
+    # With no disk, as in a read-only container, a request that is in memory can still move.
+    file = os.memfd_create("fpm-parcel")
+    cleanup.callback(os.close, file)
+    write_all(file, body.in_memory() + data, 0)
+    return file
 
 
 def _is_whole(connection: Connection) -> bool:
@@ -90,10 +104,13 @@ def take_up(connection: Connection, handoff: Handoff) -> None:
 
 def _take_up_body(connection: Connection, handoff: Handoff) -> None:
     parcel, board, data = handoff.parcel, connection.board, connection.pending
-    if handoff.file is None:
-        body = connection.body = Spool(board.spool_space)
-    else:
+    if handoff.file is not None and parcel.body_size > MAX_IN_MEMORY:
         body = connection.body = Spool.adopt(board.spool_space, handoff.file, parcel.body_size)
+    else:
+        body = connection.body = Spool(board.spool_space)
+        if handoff.file is not None:
+            parcel.body = os.pread(handoff.file, parcel.body_size, 0)
+            handoff.close_file()
     wire = connection.wire = board.protocols.choose(parcel.protocol, data)
     try:
         body.append(parcel.body)

@@ -75,13 +75,13 @@ class Spool:
         if self.file is None:
             with contextlib.ExitStack() as on_error:
                 file = on_error.enter_context(tempfile.TemporaryFile(prefix="fpm-"))
-                _write_all(file.fileno(), self.in_memory(), 0)
+                write_all(file.fileno(), self.in_memory(), 0)
                 on_error.pop_all()
             self.file = file
             self._chunks = []
             self._space.memory_left += self.size
             self._space.count_disk(self.size)
-        _write_all(self.file.fileno(), data, self.size)
+        write_all(self.file.fileno(), data, self.size)
         return self.file.fileno()
 
     def in_memory(self) -> bytes:
@@ -111,7 +111,7 @@ class Spool:
             self.file.close()
 
 
-def _write_all(descriptor: int, data: bytes, offset: int) -> None:
+def write_all(descriptor: int, data: bytes, offset: int) -> None:
     written = 0
     while written < len(data):
         written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)
