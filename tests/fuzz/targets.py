@@ -37,13 +37,21 @@ def assert_same_reading(one, other):
     ]
 
 
+@cache
+def _veterans(protocol):
+    """For each seed, a wire that has read it often enough to expect it."""
+    veterans = [(Reader(protocol), seed) for seed in TARGETS[protocol].seeds]
+    for veteran, seed in veterans:
+        veteran.read([seed] * 600)
+    return veterans
+
+
 def check_wire(protocol, data):
-    assert_same_reading(reader(protocol).read([data]), reader(protocol).read(_in_pieces(data)))
-
-
-def check_http(data):
-    check_wire("http", data)
-    assert reader("http").read([data]) == reader("http", "h11").read([data])
+    expected = Reader(protocol, "h11").read([data])
+    assert_same_reading(reader(protocol).read(_in_pieces(data)), expected)
+    veteran, seed = min(_veterans(protocol), key=lambda each: abs(len(each[1]) - len(data)))
+    veteran.read([seed])
+    assert veteran.read([data]) == expected
 
 
 def check_chunks(data):
@@ -106,7 +114,7 @@ include = *.inc
 
 TARGETS = {
     "http": Target(
-        check_http,
+        partial(check_wire, "http"),
         [
             *_requests(HttpClient.encode),
             CHUNKED_HEAD + _CHUNKS[1],

@@ -133,6 +133,12 @@ def test_what_a_wire_has_read_before_changes_nothing(protocol, body):
         assert veteran.read([usual(number)]) == expected[number % 30], data
 
 
+@pytest.mark.parametrize("parser", ["httptools", "h11"])
+@pytest.mark.parametrize("start", [b"\nGET", b"\rGET", b" GET", b"get", b"GeT"])
+def test_only_a_token_in_capitals_is_a_method(parser, start):
+    assert Reader("http", parser).read([start + b" / HTTP/1.1\r\nHost: a\r\n\r\n"]) == [400]
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_fuzz_targets_pass_their_seeds_and_near_misses(name):
     check, seeds = TARGETS[name]

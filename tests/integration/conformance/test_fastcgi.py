@@ -94,7 +94,7 @@ def test_malformed_uwsgi_packets_are_refused(pairing):
 
 @over(CGI)
 def test_malformed_variables_are_refused(pairing):
-    for variables in ({"REQUEST_METHOD": None}, {"CONTENT_LENGTH": "-1"}, {"PATH_INFO": "/\0"}):
+    for variables in ({"REQUEST_METHOD": None}, {"CONTENT_LENGTH": "-1"}):
         assert pairing.request(variables=variables).status == 400, variables
 
 

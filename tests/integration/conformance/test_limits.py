@@ -95,6 +95,12 @@ def test_the_body_limit_is_exact_and_its_refusal_outlives_the_upload(pairing, ti
     assert refusal(tight, request) == (413, "request.max_body")
 
 
+@over(ONE_PARSER, ["wsgi", "asgi"])
+def test_a_refusal_reaches_the_client_through_nginx(fleet, pairing, tight):
+    response = fleet.behind_nginx(tight).request("POST", "/", bytes(10 * MEBIBYTE), act("digest"))
+    assert response.status == 413 and "request.max_body" in response.text
+
+
 @over(["httptools", "fastcgi"])
 def test_a_body_of_unknown_length_gets_413_as_it_passes_the_limit(pairing, tight):
     if tight.protocol == "http":

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -85,3 +86,38 @@ def test_what_a_connection_has_been_told_or_has_said_moves_with_it(serve, cleanu
     for client in (early, late):
         seen = answer(client.receive())
         assert (seen["client"], seen["body"]) == ("192.0.2.1", b"body")
+
+
+def test_a_request_in_memory_moves_where_there_is_no_disk(serve, folder):
+    (folder / "diskless.py").write_text(
+        "import tempfile\nfrom tests.apps.specimen import wsgi\ntempfile.tempdir = '/nowhere'"
+    )
+    server = serve("diskless:wsgi", "--workers", 1)
+    with server.connect() as client:
+        request = client.encode("POST", "/", MEDIUM, act("digest"))
+        client.socket.sendall(request[:-10])
+        assert server.request("POST", "/", LARGE, act("digest")).status == 503
+        recycle(server)
+        client.socket.sendall(request[-10:])
+        assert answer(client.receive()) == (len(MEDIUM), zlib.crc32(MEDIUM))
+
+
+def test_an_asgi_body_that_arrived_while_it_waited_reaches_the_app(serve, folder, cleanup):
+    server = start_specimen(serve, "asgi", max_concurrency=1)
+    bodies = (SMALL, MEDIUM, LARGE)
+    holder, *clients = (cleanup.enter_context(server.connect()) for _ in range(4))
+    assert {client.get().status for client in clients} == {200}
+    holder.send(headers=act("respond", steps=[b"held", ("wait", "gate")]))
+    read_until(holder, b"held")
+    requests = [head("Transfer-Encoding: chunked", *act("digest")) + chunked(b) for b in bodies]
+    for client, request in zip(clients, requests, strict=True):
+        client.socket.sendall(request[:60_000])
+    wait_until(lambda: server.status()["queue_depth"] == 3, "the requests to queue")
+
+    (folder / "gate").touch()
+
+    with ThreadPoolExecutor(3) as senders:
+        for client, request in zip(clients, requests, strict=True):
+            senders.submit(client.socket.sendall, request[60_000:])
+    for client, body in zip(clients, bodies, strict=True):
+        assert answer(client.receive()) == (len(body), zlib.crc32(body))

@@ -39,6 +39,24 @@ def test_requests_that_differ_in_one_byte_are_told_apart(pairing):
         assert seen["headers"] == {"host": "localhost", f"x-{digit}": "v", "a": digit}
 
 
+@over(["httptools", *CGI], ["wsgi", "asgi"])
+def test_a_request_that_keeps_coming_is_read_as_it_was_at_first(pairing):
+    """A worker learns the shape of such a request, and then reads it by a faster way."""
+    values = [
+        "v",
+        "",
+        "caf\xe9",
+        "a\tb",
+        "x" * 200,
+        "\x0cHTTP_B" if pairing.protocol in CGI else ":",
+    ]
+    for number in range(330):
+        value, body = values[number % 6], b"." * (1 + number % 3)
+        seen = pairing.sees("POST", f"/%C3%B6{number}?{number}", body, {"A": value, "B": "b"})
+        assert (seen["path"], seen["query"], seen["body"]) == (f"/ö{number}", b"%d" % number, body)
+        assert (seen["headers"].get("a", ""), seen["headers"]["b"]) == (value, "b")
+
+
 def test_any_method_is_served(pairing):
     for method in ("DELETE", "PATCH", "OPTIONS", "PROPFIND", "QUERY", "MADE-UP"):
         seen = pairing.sees(method, "/", b"body")
@@ -128,9 +146,10 @@ def test_a_cut_body_never_looks_whole_to_the_app(pairing):
             assert client.receive().status != 200
 
 
-def test_a_body_that_the_app_ignores_does_not_cost_the_response(pairing):
-    response = pairing.request("POST", "/", bytes(2_000_000), act("respond", whole=b"no need"))
-    assert response.body == b"no need"
+def test_a_body_that_the_app_ignores_does_not_cost_the_response(pairing, proxied):
+    for way in (pairing, proxied):
+        response = way.request("POST", "/", bytes(8_000_000), act("respond", whole=b"no need"))
+        assert response.body == b"no need"
 
 
 @over([*HTTP, "fastcgi"])
