@@ -29,7 +29,8 @@ class Conversation(Exchange, eq=False):
                 self.conclude()
         except BaseException as error:
             is_cancelled = self.failure and isinstance(error, asyncio.CancelledError)
-            if not is_cancelled and not (self.has_eof and _is_disconnection(error)):
+            is_cut_off = self.has_eof or self.transport.is_gone
+            if not is_cancelled and not (is_cut_off and _is_disconnection(error)):
                 self.report_error(report, error)
             self.fail(500)
         finally:
