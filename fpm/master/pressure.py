@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from fpm.master.worker_process import WorkerProcess
 
 _CPU_BUDGET = 0.05  # of a core. A reading costs more in a larger pool, so that gets fewer.
-_MACHINE_INTERVAL = 0.1
+_MACHINE_INTERVAL = 1.0
+_MACHINE_INTERVAL_WITH_QUEUE = 0.1
 _WORKER_MEMORY_INTERVAL = 5.0
 
 
@@ -50,7 +51,8 @@ class PressureGauge:
         return self._latest
 
     def _read_room(self, now: float, serving: list[WorkerProcess]) -> None:
-        if now - self._machine_at > _MACHINE_INTERVAL:
+        interval = _MACHINE_INTERVAL_WITH_QUEUE if self._pool.queue.depth else _MACHINE_INTERVAL
+        if now - self._machine_at > interval:
             self._machine_at = now
             self._cpus, self._available_memory = resources.cpu_count(), resources.available_memory()
         if serving and now - self._worker_memory_at > _WORKER_MEMORY_INTERVAL:
