@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from dataclasses import replace
 from itertools import count
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -20,6 +23,7 @@ class Lineage:
     def __init__(self, pool: Pool, settings: PoolSettings, doors: list[Door]) -> None:
         self._pool = pool
         self._numbers = count(1)
+        self._release_pythons = {settings.chdir: _own_python_within(settings.chdir)}
         self.doors: dict[Generation, list[Door]] = {}  # has each generation that is not over
         self.current = self._new_generation(settings, doors)
         self.candidate: Generation | None = None  # of a reload, until one of its workers is ready
@@ -92,6 +96,9 @@ class Lineage:
 
     def _new_generation(self, settings: PoolSettings, doors: list[Door]) -> Generation:
         site = self._pool.site
+        python = self._release_pythons.get(settings.chdir)
+        if python and not settings.python and not settings.chroot and os.path.exists(python):
+            settings = replace(settings, python=python)
         generation = Generation(
             next(self._numbers), settings, site.stop_timeout, site.reaper, self._pool.soon
         )
@@ -120,3 +127,13 @@ class Lineage:
             if not pool.site.is_wanted(door.listener) and door not in pool.doorman.doors:
                 pool.doorman.shut(door)
         pool.site.release_unused()
+
+
+def _own_python_within(folder: str) -> str | None:
+    """The master's interpreter by way of `folder`, if its virtualenv is part of that release.
+
+    A script's first line names the release itself, and would pair new code with old packages.
+    """
+    home, name = os.path.split(sys.executable)
+    inner = os.path.relpath(os.path.realpath(home), os.path.realpath(folder))
+    return None if inner.startswith("../") else os.path.join(folder, inner, name)

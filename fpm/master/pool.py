@@ -151,6 +151,7 @@ class Pool:
         if settings.name != self.settings.name:
             self.log.notice("renamed to %s", settings.name)
             self.log = pool_log(settings.name)
+            self.ledger.rename(settings.name)
         self.settings = self.queue.settings = settings
         self.replies.configure(settings)
         self._open_slowlog()

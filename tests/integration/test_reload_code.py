@@ -237,14 +237,37 @@ def test_a_current_link_is_followed_at_a_reload_and_only_then(serve, folder, pre
     assert reload(server) is None  # though the master's own folder has gone
 
 
-def test_a_changed_virtualenv_is_picked_up(serve, folder):
-    for name in ("old", "new", "empty"):
-        venv.create(folder / name, symlinks=True)
+USES_LIBRARY = "import library\ndef get_library(): return library.NAME"
+
+
+def make_virtualenv(path, library):
+    venv.create(path, symlinks=True)
+    [packages] = path.glob("lib/*/site-packages")
+    (packages / "fpm.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "library.py").write_text(f"NAME = {library!r}")
+
+
+def test_a_virtualenv_inside_the_release_changes_with_it(serve, folder):
+    current = folder / "current"
     for name in ("old", "new"):
-        [packages] = (folder / name).glob("lib/*/site-packages")
-        (packages / "fpm.pth").write_text("\n".join(site.getsitepackages()))
-        (packages / "library.py").write_text(f"NAME = {name!r}")
-    write_app(folder, "import library\ndef get_library(): return library.NAME")
+        write_app(folder / name, USES_LIBRARY)
+        make_virtualenv(folder / name / ".venv", name)
+    point(current, "old")
+    command = (folder / "old/.venv/bin/python", "-m", "fpm")
+    server = serve("app:wsgi", "-w", 1, "--chdir", current, command=command)
+
+    point(current, "new")
+    assert reload(server) is None
+
+    wait_until_settled(server)
+    assert server.get("/library").text == "new"
+
+
+def test_a_changed_virtualenv_is_picked_up(serve, folder):
+    venv.create(folder / "empty", symlinks=True)
+    for name in ("old", "new"):
+        make_virtualenv(folder / name, name)
+    write_app(folder, USES_LIBRARY)
     point(folder / "venv", "old")
     server = serve("app:wsgi", "-w", 1, python=folder / "venv")
     server.allows_tracebacks = True
