@@ -8,6 +8,7 @@ The steps of `respond` are:
     0.5                 wait this many seconds
     ("fill", N, SIZE)   send N blocks of SIZE bytes
     ("wait", NAME)      wait until there is such a file
+    ("block", NAME)     the same, holding up an event loop
     ("fail",)           raise an error
     ("endless",)        send for ever
 """
@@ -50,6 +51,9 @@ def _play(steps):
             case ("wait", name):
                 while not (FOLDER / name).exists():
                     yield 0.005
+            case ("block", name):
+                while not (FOLDER / name).exists():
+                    time.sleep(0.005)
             case ("fail",):
                 raise RuntimeError(SECRET)
             case ("endless",):

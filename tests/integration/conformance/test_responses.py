@@ -156,6 +156,23 @@ def test_a_large_block_goes_on_being_sent_while_the_app_makes_the_next(pairing):
             gate.touch()
 
 
+@pytest.mark.parametrize("pause", ["wait", "block"])
+def test_the_last_of_many_small_pieces_is_not_held_back(pairing, pause):
+    gate = pairing.file()
+    with pairing.connect() as client:
+        client.send(headers=act("respond", steps=[("fill", 21, 3), b"END", (pause, gate.name)]))
+        try:
+            client.unread = read_until(client, b"END")
+        finally:
+            gate.touch()
+        assert client.receive().body == b"".join(block(n, 3) for n in range(21)) + b"END"
+
+
+def test_a_failure_after_many_small_pieces_looks_cut(pairing):
+    with pytest.raises(CutResponse):
+        pairing.do("respond", steps=[("fill", 21, 3), ("fail",)])
+
+
 def test_a_slow_reader_holds_no_worker(pairing, cleanup):
     file = pairing.file(bytes(20_000_000))
     acts = [act("respond", steps=[("fill", 1, 4_000_000)]) for _ in range(4)]
