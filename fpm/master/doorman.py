@@ -5,6 +5,7 @@ import contextlib
 import os
 import select
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from math import inf
 from time import monotonic
 
@@ -92,9 +93,8 @@ class Doorman:
             waiting = [door for door in waiting if door.is_for_pages]
         try:
             for door in waiting:
-                accepted = (door.listener.accept() for _ in range(_BATCH))
-                descriptors = iter(lambda: next(accepted, None), None)  # noqa: B023
-                self._queue.admit(self._arrivals(door, self._entrances[door], descriptors))
+                accepted = islice(iter(door.listener.accept, None), _BATCH)
+                self._queue.admit_some(self._arrivals(door, self._entrances[door], accepted))
         except OSError as error:
             self._warn(f"the master cannot take connections: {error.strerror}")
             delay = _SHORTAGE_PAUSE

@@ -9,7 +9,8 @@ import asyncio
 import select
 import socket
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from math import inf
 from time import monotonic
 
@@ -28,6 +29,7 @@ TICK = 0.005
 _REVIEW_INTERVAL = 0.25  # between looks for clients that have left a feed which stands still
 _LAST_CALL = 1.0
 _BATCH = 256
+_REFUSALS_WHEN_SHORT = 16
 _PEEK = 16 * 1024
 
 
@@ -80,6 +82,21 @@ class Queue:
             self._admit(arrival)
         self._publish()
 
+    def admit_some(self, arrivals: Iterable[Handoff]) -> None:
+        """Leave the rest for later if descriptors are short.
+
+        A refusal keeps its descriptor until the loop's next turn, and the kernel drops a passed
+        connection that finds no free number.
+        """
+
+        def while_there_is_room() -> Iterator[Handoff]:
+            for arrival in islice(arrivals, _BATCH):
+                yield arrival
+                if arrival.connection >= self._scarce_descriptor + _REFUSALS_WHEN_SHORT:
+                    return
+
+        self.admit(while_there_is_room())
+
     def catch_up(self) -> None:
         """Bring `depth` up to date."""
         if self.depth:
@@ -87,8 +104,7 @@ class Queue:
 
     def refresh(self) -> None:
         """Catch up with what workers have passed on and taken."""
-        arrivals = (handoff.receive(self._returns) for _ in range(_BATCH))
-        self.admit(iter(lambda: next(arrivals, None), None))
+        self.admit_some(iter(lambda: handoff.receive(self._returns), None))
 
     def _admit(self, arrival: Handoff) -> None:
         parcel = arrival.parcel

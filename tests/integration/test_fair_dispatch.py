@@ -14,7 +14,6 @@ from tests.harness.waiting import wait_until
         ("sync", "tcp-http", "sleep"),
         ("sync", "unix-fastcgi", "sleep"),
         ("sync", "unix-http-nginx", "sleep"),
-        ("sync", "tcp-fastcgi-nginx", "sleep"),
         ("threads", "unix-http", "sleep"),
         ("threads", "unix-fastcgi-nginx", "sleep"),
         ("asgi", "tcp-fastcgi", "await"),

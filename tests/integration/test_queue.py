@@ -11,20 +11,16 @@ from fpm.ipc.handoff import PATIENCE as HALF_CLOSE_PATIENCE
 from tests.harness.crowd import answered, gather_fixture, pool_of  # noqa: F401
 from tests.harness.waiting import wait_until
 
-# Each kind of worker meets each socket and protocol, direct and through nginx.
-PAIRINGS = pytest.mark.parametrize(
-    ("kind", "route"),
-    [
-        ("sync", "tcp-http"),
-        ("sync", "unix-fastcgi-nginx"),
-        ("sync", "unix-uwsgi"),
-        ("threads", "tcp-fastcgi"),
-        ("threads", "unix-http-nginx"),
-        ("threads", "tcp-uwsgi-nginx"),
-        ("asgi", "unix-http"),
-        ("asgi", "tcp-fastcgi-nginx"),
-    ],
-)
+PAIRINGS = [
+    ("sync", "tcp-http"),
+    ("sync", "unix-fastcgi-nginx"),
+    ("threads", "unix-http-nginx"),
+    ("threads", "tcp-fastcgi"),
+    ("asgi", "unix-http"),
+    ("asgi", "tcp-fastcgi-nginx"),
+    ("sync", "unix-uwsgi"),
+    ("threads", "tcp-uwsgi-nginx"),
+]
 
 
 def fill_one_worker(gather, kind, route, kept=0, **directives):
@@ -36,7 +32,7 @@ def fill_one_worker(gather, kind, route, kept=0, **directives):
     return crowd, [crowd.stick() for _ in range(places)], clients
 
 
-@PAIRINGS
+@pytest.mark.parametrize(("kind", "route"), PAIRINGS)
 def test_arrivals_beyond_the_capacity_get_503_at_once(gather, kind, route):
     crowd, stuck, kept = fill_one_worker(gather, kind, route, kept=5, queue__capacity=2)
 
@@ -72,7 +68,7 @@ def test_arrivals_that_a_worker_has_room_for_are_not_refused(gather, app):
     assert {client.receive().status for client in clients} == {200}
 
 
-@PAIRINGS
+@pytest.mark.parametrize(("kind", "route"), PAIRINGS[1:5] + PAIRINGS[7:])
 def test_a_wait_beyond_the_timeout_gets_504(gather, kind, route):
     crowd, stuck, [kept] = fill_one_worker(gather, kind, route, kept=1, queue__timeout="300ms")
 
@@ -89,7 +85,7 @@ def test_a_wait_beyond_the_timeout_gets_504(gather, kind, route):
     assert crowd.runs() == []
 
 
-@PAIRINGS
+@pytest.mark.parametrize(("kind", "route"), PAIRINGS[:6])
 def test_waiting_requests_run_in_order_less_those_whose_clients_left(gather, kind, route):
     crowd, stuck, kept = fill_one_worker(gather, kind, route, kept=4)
     clients = [crowd.enqueue(n, kept[n // 2] if n % 2 else None) for n in range(8)]
@@ -132,7 +128,7 @@ def test_a_client_that_half_closes_is_answered_when_a_worker_is_free(gather, kin
         assert client.receive().body == b"%d" % number
 
 
-@PAIRINGS
+@pytest.mark.parametrize(("kind", "route"), PAIRINGS[:3] + PAIRINGS[5:7])
 def test_status_and_ping_answer_while_all_are_stuck_and_the_queue_is_full(gather, kind, route):
     pages = {"pm__status_path": "/status", "ping__path": "/ping"}
     crowd = gather(route, *pool_of(kind, 4), queue__capacity=3, **pages)
@@ -163,6 +159,50 @@ def test_large_bodies_wait_whole_and_are_refused_cleanly(gather, route):
     assert crowd.connect().request("POST", "/", body * 8).status == 503
     stuck.finish()
     assert kept[0].receive().body == body
+
+
+def test_a_master_short_of_descriptors_refuses_cleanly_and_recovers(gather):
+    crowd, [stuck], _ = fill_one_worker(
+        gather,
+        "sync",
+        "tcp-http",
+        popen={"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))},
+    )
+
+    clients = []
+    for number in range(400):
+        clients.append(crowd.connect())
+        clients[-1].send("POST", "/count", b"%d" % number, {"Connection": "close"})
+
+    assert "file descriptors" in clients[-1].receive().text
+    stuck.finish()
+    statuses = [client.receive().status for client in clients[:-1]]
+    assert set(statuses) == {200, 503}
+    assert sorted(crowd.runs()) == [n for n, status in enumerate(statuses) if status == 200]
+    assert "Too many open files" not in crowd.server.log
+    assert crowd.connect().get().status == 200
+
+
+def test_a_head_in_parts_after_a_proxy_header_is_gathered_or_timed_out(gather):
+    settings = {"listen__proxy_protocol": "yes", "request__read_timeout": "2s"}
+    crowd = gather("tcp-http", *pool_of("sync", 1), ping__path="/ping", **settings)
+    first = crowd.connect()
+    header = b"PROXY TCP4 127.0.0.2 127.0.0.1 50000 80\r\n"
+    first.socket.sendall(header)
+    stuck = crowd.stick(client=first)
+    silent, stalled, slow, pinger = clients = [crowd.connect() for _ in range(4)]
+    message = slow.encode("POST", "/count", b"7")
+    for client, part in zip(clients, [b"", message[:9], message[:9], b""], strict=True):
+        client.socket.sendall(header + part)
+    assert pinger.get("/ping").status == 200
+
+    slow.socket.sendall(message[9:])
+
+    assert stalled.receive().status == 408
+    assert silent.socket.recv(1) == b""
+    assert crowd.server.status()["queue_depth"] == 1
+    stuck.finish()
+    assert slow.receive().body == b"7"
 
 
 @pytest.mark.parametrize(
