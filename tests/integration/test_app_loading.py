@@ -18,19 +18,25 @@ def application(environ, start_response):
 """
 
 PROBE = """
-import json, os, signal, subprocess, sys
+import json, os, signal, subprocess, sys, time
 import neighbour
 
-CHILD = "ls /proc/$$/fd; grep -E 'Sig(Blk|Ign)' /proc/$$/status"
+def output(*command):
+    return subprocess.check_output(command, close_fds=False, text=True).split()
 
 def look():
-    shell = subprocess.run(["sh", "-c", CHILD], close_fds=False, capture_output=True, text=True)
+    if (forked := os.fork()) == 0:
+        time.sleep(60)
+        os._exit(0)
+    os.kill(forked, signal.SIGTERM)
     sleeper = subprocess.Popen(["sleep", "60"])
     sleeper.terminate()
     names = ["SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGCHLD", "SIGALRM"]
     return {
         "path": sys.path[0],
-        "child": shell.stdout.split(),
+        "descriptors": output("ls", "/proc/self/fd"),
+        "signals": output("grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"),
+        "forked": os.waitstatus_to_exitcode(os.waitpid(forked, 0)[1]),
         "exit codes": [subprocess.call(["sh", "-c", "exit 3"]), sleeper.wait()],
         "handled": [n for n in names if signal.getsignal(getattr(signal, n)) != signal.SIG_DFL],
     }
@@ -113,11 +119,14 @@ def test_the_app_finds_an_ordinary_process(serve, folder, gateway):
         *(f"probe:{gateway}", "-w", 1, "--chdir", "site", "--access-log", folder / "access.log"),
         command=(*careless, "-m", "fpm"),
     )
-    clean = subprocess.check_output(["sh", "-c", "grep SigIgn /proc/$$/status"], text=True)
+    clean = subprocess.check_output(["grep", "SigIgn", "/proc/self/status"], text=True)
     expected = {
         "path": str(folder / "site"),
-        "child": ["0", "1", "2", "SigBlk:", "0" * 16, *clean.split()],
+        "descriptors": ["0", "1", "2", "3"],  # the last is the listing's own
+        "signals": ["SigBlk:", "0" * 16, *clean.split()],
+        "forked": -15,
         "exit codes": [3, -15],
         "handled": [],
     }
-    assert json.loads(server.get().body) == [expected, expected]
+    in_a_worker = expected | {"handled": ["SIGTERM"]}  # which asks for its replacement
+    assert json.loads(server.get().body) == [expected, in_a_worker]
