@@ -134,7 +134,8 @@ class Row:
 
 def describe_request(line: bytes, length: int, seconds: float) -> RequestSnapshot:
     method, _, rest = line.decode(errors="backslashreplace").partition(" ")
-    return RequestSnapshot(method, rest.partition(" ")[0], max(length, 0), max(seconds, 0.0))
+    uri = rest.partition(" HTTP/1.")[0]
+    return RequestSnapshot(method, uri, max(length, 0), max(seconds, 0.0))
 
 
 def _sane(number: float) -> float:
