@@ -51,7 +51,7 @@ def check_wire(protocol, data):
     assert_same_reading(reader(protocol).read(_in_pieces(data)), expected)
     veteran, seed = min(_veterans(protocol), key=lambda each: abs(len(each[1]) - len(data)))
     veteran.read([seed])
-    assert veteran.read([data]) == expected
+    assert_same_reading(veteran.read([data]), expected)
 
 
 def check_chunks(data):

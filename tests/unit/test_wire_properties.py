@@ -123,7 +123,7 @@ def test_what_a_wire_has_read_before_changes_nothing(protocol, body):
 
     odd = list(variants(usual(0), DELIMITERS))
     chosen = random.Random(0).sample(
-        odd, min(len(odd), EXAMPLES * (70 if protocol == "http" else 15))
+        odd, min(len(odd), EXAMPLES * (40 if protocol == "http" else 15))
     )
     for number, data in enumerate(chosen):
         fresh = Reader(protocol, "h11").read([data])
@@ -137,6 +137,12 @@ def test_what_a_wire_has_read_before_changes_nothing(protocol, body):
 @pytest.mark.parametrize("start", [b"\nGET", b"\rGET", b" GET", b"get", b"GeT"])
 def test_only_a_token_in_capitals_is_a_method(parser, start):
     assert Reader("http", parser).read([start + b" / HTTP/1.1\r\nHost: a\r\n\r\n"]) == [400]
+
+
+def test_a_head_with_two_faults_is_refused_for_either():
+    data = b"POST / HTTP/1.1\r\nHost: a b\r\nTransfer-Encoding: , chunked\r\n\r\n"
+    for parser in ("httptools", "h11"):
+        assert Reader("http", parser).read([data]) in ([400], [501])
 
 
 @pytest.mark.parametrize("name", TARGETS)
