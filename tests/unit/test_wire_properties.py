@@ -139,6 +139,11 @@ def test_only_a_token_in_capitals_is_a_method(parser, start):
     assert Reader("http", parser).read([start + b" / HTTP/1.1\r\nHost: a\r\n\r\n"]) == [400]
 
 
+def test_the_parsers_agree_on_the_case_of_chunked():
+    data = CHUNKED_HEAD.replace(b"chunked", b"chunkeD") + b"0\r\n\r\n"
+    assert Reader("http").read([data]) == Reader("http", "h11").read([data]) != [400]
+
+
 def test_a_head_with_two_faults_is_refused_for_either():
     data = b"POST / HTTP/1.1\r\nHost: a b\r\nTransfer-Encoding: , chunked\r\n\r\n"
     for parser in ("httptools", "h11"):
