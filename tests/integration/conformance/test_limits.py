@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.harness.clients import CutResponse, fastcgi_record
+from tests.harness.clients import CLIENTS, CutResponse, fastcgi_record
 from tests.harness.waiting import PATIENCE, wait_until
 from tests.integration.conformance.pairings import (
     HTTP,
@@ -34,8 +34,7 @@ def refusal(pairing, data):
 
 
 def encode(pairing, *arguments, **options):
-    with pairing.connect() as client:
-        return client.encode(*arguments, **options)
+    return CLIENTS[pairing.protocol].encode(*arguments, **options)
 
 
 @pytest.fixture
@@ -48,7 +47,7 @@ def tight(fleet, pairing):
 @pytest.fixture
 def hasty(fleet, pairing):
     """Each timeout is on a server of its own, so that none can stand in for another."""
-    return lambda name: fleet.twin(pairing, **{name: "300ms"})
+    return lambda name: fleet.twin(pairing, **{name: "1s" if "read" in name else "300ms"})
 
 
 def test_the_default_head_limit_is_above_what_browsers_send(pairing):
@@ -203,7 +202,7 @@ def test_trickling_buys_a_head_no_time(pairing, hasty):
 def test_the_read_timeout_spares_a_slow_app_and_an_idle_connection(pairing, hasty):
     server = hasty("request__read_timeout")
     with server.connect() as client:
-        assert client.request("POST", "/", b"x", act("respond", steps=[0.5, b"late"])).status == 200
+        assert client.request("POST", "/", b"x", act("respond", steps=[1.2, b"late"])).status == 200
         with server.connect() as silent:
             read_to_end(silent)
         assert client.get().status == 200
