@@ -6,14 +6,15 @@ one slow call proves nothing, and a worker with fast calls may pass on only a sm
 
 SLOW_CALL = 0.001
 
-_WEIGHT = 8  # the fast calls that make up for a slow one
+_WEIGHT = 4  # a worker is slow if more than one call in this many is
+_PAUSES = 8  # that a busy machine may impose in quick succession
 _SERVED_PER_HAND_OFF = 64
 
 
 class Pace:
     def __init__(self, capacity: int) -> None:
         # One pause of the process slows every call that is running.
-        self._tolerance = _WEIGHT * (capacity + 1)
+        self._tolerance = _WEIGHT * (2 * capacity + _PAUSES)
         self._even_at = 0.0  # the count of served requests at which the slow ones are made up for
         self._next_hand_off = 0.0
 
@@ -21,7 +22,7 @@ class Pace:
         """Only slow calls must be reported, and all calls for as long as this is true."""
         debt = max(self._even_at - served, 0)
         if seconds > SLOW_CALL:
-            debt = min(debt + _WEIGHT, self._tolerance + _WEIGHT)
+            debt = min(debt + _WEIGHT, self._tolerance + 2 * _WEIGHT)
             self._even_at = served + debt
         return debt > self._tolerance
 

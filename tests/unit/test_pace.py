@@ -9,13 +9,13 @@ def verdicts(calls, capacity=1):
 
 
 def test_a_pause_of_the_process_does_not_make_a_worker_slow():
-    assert not any(verdicts([*[FAST] * 50, SLOW] * 20))
+    assert not any(verdicts([*[FAST] * 50, *[SLOW] * 5] * 20))
     assert not any(verdicts([*[FAST] * 200, *[SLOW] * 8] * 20, capacity=8))
 
 
 def test_frequent_slow_calls_do():
-    assert all(verdicts([SLOW] * 20)[2:])
-    assert all(verdicts([SLOW, FAST, FAST] * 20)[12:])
+    assert all(verdicts([SLOW] * 30)[15:])
+    assert all(verdicts([SLOW, FAST] * 50)[50:])
 
 
 def test_a_long_slow_past_is_soon_forgotten():
