@@ -156,6 +156,9 @@ class Http(Wire):
             request.decoder = Sized(request.length)
         elif length is None and request.version == "HTTP/1.1" and _is_chunked(coding):
             request.decoder = Chunked(self.max_body)
+            # h11 puts it in lower case, and the parsers must agree.
+            request.values = values = list(request.values)
+            values[request.layout.positions["transfer-encoding"][0]] = "chunked"
         else:
             raise self._fault(request.head)
         if "expect" in request.layout.positions and request.version == "HTTP/1.1":
