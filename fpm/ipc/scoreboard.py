@@ -37,6 +37,7 @@ QUEUED = 6  # requests that wait for a worker
 HELD = 7  # connections that the master has and a worker may yet need to serve
 
 _BUCKETS = len(BUCKET_BOUNDS) + 1
+_FIRST_BUCKETS = [_COUNTS + (status // 100 - 1) * _BUCKETS for status in range(600)]
 _CELLS = 128
 _ROW_SIZE = _CELLS * 8
 _RECORD_AT = (_COUNTS + len(STATUS_CLASSES) * _BUCKETS) * 8
@@ -97,7 +98,7 @@ class Row:
     def count(self, status: int, seconds: float) -> float:
         """Add a finished request, and return how many this worker has served."""
         cells = self.cells
-        cells[_COUNTS + (status // 100 - 1) * _BUCKETS + bisect_left(BUCKET_BOUNDS, seconds)] += 1.0
+        cells[_FIRST_BUCKETS[status] + bisect_left(BUCKET_BOUNDS, seconds)] += 1.0
         cells[LATENCY_SUM] += seconds
         cells[SERVED] = served = cells[SERVED] + 1.0
         return served

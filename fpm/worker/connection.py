@@ -250,7 +250,7 @@ class Connection(Stream, eq=False):
             self.phase = FLUSHING
         elif self.pending:
             # In its turn, so that one pipelining client cannot keep the worker to itself.
-            self.board.defer(self)
+            self.board.waiting.add(self)
         elif self.has_eof:
             self.close()
         else:

@@ -145,7 +145,7 @@ class EventedWorker(Switchboard):
         self.intake.pause()
         for stream in self.sending:
             stream.push()
-        if self.should_share(self._probed_at or now):
+        if self.waiting.should_share(self._probed_at or now):
             for fd, _ in self.epoll.poll(0):
                 connection = self.connections.get(fd)
                 if connection is not None and connection.phase == HEAD:

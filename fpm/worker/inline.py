@@ -11,7 +11,8 @@ from fpm.ipc.scoreboard import POLLED_AT, QUEUED
 from fpm.worker.connection import HEAD, Connection
 from fpm.worker.lookout import Lookout
 from fpm.worker.post import Post
-from fpm.worker.switchboard import MAX_EVENTS, QUEUE_AFTER, SHARE_AFTER, Doze, Switchboard
+from fpm.worker.switchboard import MAX_EVENTS, Doze, Switchboard
+from fpm.worker.waiting_room import QUEUE_AFTER, SHARE_AFTER
 
 _SECOND_LOOK = 0.001
 
@@ -68,10 +69,10 @@ class InlineWorker(Switchboard):
         if self._is_overtaken:
             return True
         self._share_at = self.now + SHARE_AFTER
-        if not self.should_share(self.polled_at):
+        if not self.waiting.should_share(self.polled_at):
             last = self.connections.get(last_fd)
             is_movable = last is not None and last.phase == HEAD and last.outbox is None
-            if last is not None and is_movable and self.should_shed(self.polled_at):
+            if last is not None and is_movable and self.waiting.should_shed(self.polled_at):
                 self.hand_on(last)
             return False
         self.is_full = True

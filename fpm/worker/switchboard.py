@@ -10,13 +10,11 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from itertools import islice
 from math import inf
 from time import monotonic
 from typing import NamedTuple
 
 from fpm.gateway.exchange import Exchange
-from fpm.ipc.handoff import PATIENCE
 from fpm.ipc.messages import Due, Level
 from fpm.ipc.scoreboard import (
     AVAILABLE,
@@ -24,8 +22,6 @@ from fpm.ipc.scoreboard import (
     ENDED_AT,
     INFLIGHT,
     MASTER_ROW,
-    QUEUED,
-    SERVED,
     WATCHDOG_DUE,
 )
 from fpm.system.descriptors import await_events
@@ -34,20 +30,18 @@ from fpm.wire.errors import Refusal
 from fpm.wire.protocols import Protocols
 from fpm.worker import parcels
 from fpm.worker.access_log import AccessLog
-from fpm.worker.connection import RUNNING, WAITING, Connection
+from fpm.worker.connection import RUNNING, Connection
 from fpm.worker.departure import Departure
 from fpm.worker.intake import Intake
-from fpm.worker.pace import SLOW_CALL, Pace
+from fpm.worker.pace import SLOW_CALL
 from fpm.worker.post import Post
 from fpm.worker.spool import Spool, SpoolSpace
 from fpm.worker.stream import Stream
+from fpm.worker.waiting_room import WaitingRoom
 
 MAX_EVENTS = 128
-SHARE_AFTER = 0.002  # a request that has waited this long goes to a worker that is free
-QUEUE_AFTER = 0.05  # and after this long it joins the queue, which bounds its wait
 
-_BRISK_QUEUE_AFTER = 0.5  # fast calls clear a backlog sooner than the master could move it
-_CAUTIOUS_BATCH = 8
+_LONGEST_SLEEP = 86400.0
 _WARNING_INTERVAL = 60.0
 
 
@@ -77,13 +71,11 @@ class Switchboard(ABC):
 
         self.connections: dict[int, Connection] = {}
         self.sending: set[Stream] = set()  # those with an outbox
-        self.waiting: dict[Connection, float] = {}  # and since when, oldest first
+        self.waiting = WaitingRoom(self)
         self.running: dict[Exchange, Spool | None] = {}  # and their bodies, oldest first
         self.abandoned: set[Exchange] = set()  # cut off, though the app may still be at them
         self.is_full = False
         self.is_slow = False  # going by the last few calls
-        self._pace = Pace(capacity)
-        self._brisk_patience = min(_BRISK_QUEUE_AFTER, (settings.queue_timeout or inf) / 4)
 
         self.now = self.polled_at = monotonic()
         self.idle_limit = settings.keepalive_timeout or inf
@@ -133,7 +125,8 @@ class Switchboard(ABC):
         return self.is_full
 
     def seconds_to_tick(self) -> float:
-        return -1.0 if self.tick_at == inf else min(max(self.tick_at - monotonic(), 0.0), 86400.0)
+        seconds = self.tick_at - monotonic()
+        return 0.0 if seconds < 0 else seconds if seconds < _LONGEST_SLEEP else _LONGEST_SLEEP
 
     def schedule(self, at: float) -> None:
         if at < self.tick_at:
@@ -159,7 +152,7 @@ class Switchboard(ABC):
     def tick(self) -> None:
         self.tick_at = inf
         if self.waiting:
-            self.serve_waiting()
+            self.waiting.serve()
         if self.now >= self._sweep_at:
             self._sweep()
         if self.now >= self.intake.resume_at:
@@ -212,70 +205,9 @@ class Switchboard(ABC):
         if self.is_draining and self.hand_on(connection):
             return
         if self.is_full:
-            self.defer(connection)
+            self.waiting.add(connection)
         else:
             self.start(connection)
-
-    def defer(self, connection: Connection) -> None:
-        connection.phase = WAITING
-        connection.watch()
-        self.waiting[connection] = self.polled_at
-        self.schedule(self.now)
-
-    def serve_waiting(self) -> None:
-        is_behind_queue = self.master_cells[QUEUED]
-        if is_behind_queue and not self.is_slow and not self.is_full:
-            self.intake.take_from_feed()  # or this worker's own connections would starve it
-        if not (is_behind_queue and self.is_slow):
-            for _ in range(len(self.waiting)):
-                if self.is_full or not self.waiting:
-                    break
-                self._resume_oldest()
-                if self.should_poll_again():
-                    break
-        if self.waiting and self.should_share(next(iter(self.waiting.values()))):
-            count = None if self.is_slow or self.is_draining else _CAUTIOUS_BATCH
-            for connection in list(islice(self.waiting, count)):
-                if not self.hand_on(connection):
-                    break
-            if self.waiting and not self.is_full:
-                self._resume_oldest()  # the master takes no more just now
-        elif self.waiting and self.should_shed(next(iter(self.waiting.values()))):
-            self.hand_on(next(iter(self.waiting)))
-        if self.waiting:
-            self.schedule(self.now + (SHARE_AFTER if self.is_full else 0))
-
-    def _resume_oldest(self) -> None:
-        connection = next(iter(self.waiting))
-        has_waited = self.now - self.waiting.pop(connection) > PATIENCE
-        if has_waited and connection.has_eof and connection.origin.client_host:
-            connection.close()
-        else:
-            connection.resume()
-
-    def should_share(self, since: float) -> bool:
-        """Whether requests that have waited here since then are better off with the master."""
-        is_held_up = self.running and self.now - next(reversed(self.running)).began > SHARE_AFTER
-        if not (self.is_slow or is_held_up or self.is_draining):
-            return self.now - since > self._brisk_patience
-        if self.now - since > QUEUE_AFTER or self.is_draining:
-            return True
-        if self.is_slow and self.master_cells[QUEUED]:
-            return True  # older requests come first
-        if self.running:
-            since = min(since, next(iter(self.running)).began)
-        return self.now - since > SHARE_AFTER and self._is_another_free()
-
-    def should_shed(self, since: float) -> bool:
-        """Whether a worker with fast calls should pass on one connection, to spread its load."""
-        return (
-            self.now - since > SHARE_AFTER
-            and self._pace.allows_hand_off(self.cells[SERVED])
-            and self._is_another_free()
-        )
-
-    def _is_another_free(self) -> bool:
-        return sum(self.post.scoreboard.column(AVAILABLE)) > self.cells[AVAILABLE]
 
     def begin(self, connection: Connection, exchange: Exchange) -> Spool | None:
         """Count the request as running, and return its body so far."""
@@ -286,7 +218,8 @@ class Switchboard(ABC):
         running = self.running
         running[exchange] = body
         if (count := len(running)) == 1:
-            self._show(exchange)
+            self._shown = exchange
+            self.row.show_request(exchange.began, exchange.request.length, exchange.request.line)
         self.cells[INFLIGHT] = count
         if count >= self.capacity:
             self.is_full = True
@@ -294,10 +227,6 @@ class Switchboard(ABC):
         if self.is_leaving and not self.is_draining:
             exchange.request.keep_alive = False
         return body
-
-    def _show(self, exchange: Exchange) -> None:
-        self._shown = exchange
-        self.row.show_request(exchange.began, exchange.request.length, exchange.request.line)
 
     def record(self, exchange: Exchange) -> None:
         """Count and log a response that is over."""
@@ -308,7 +237,7 @@ class Switchboard(ABC):
         seconds = now - exchange.began if status != 101 else 0.0
         served = self.row.count(status, seconds)
         if seconds > SLOW_CALL or self.is_slow:
-            self.is_slow = self._pace.is_slow_after(seconds, served)
+            self.is_slow = self.waiting.pace.is_slow_after(seconds, served)
         if served >= self._due_at:
             self._due_at = inf
             self.post.channel.tell(Due("max_requests"))
@@ -327,7 +256,8 @@ class Switchboard(ABC):
             self._shown = None
             self.cells[ENDED_AT] = self.now
         elif exchange is self._shown:
-            self._show(next(iter(running)))
+            shown = self._shown = next(iter(running))
+            self.row.show_request(shown.began, shown.request.length, shown.request.line)
         self.cells[INFLIGHT] = len(running)
         if self.is_full:
             self.make_room()

@@ -65,7 +65,7 @@ class ThreadedWorker(Switchboard):
             with self.baton:
                 self.end(exchange)
                 if self.waiting:
-                    self.serve_waiting()  # here, which spares the main thread a wake-up
+                    self.waiting.serve()  # here, which spares the main thread a wake-up
 
     def runner_of(self, exchange: Exchange) -> object:
         return self._runners.get(exchange)
