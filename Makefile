@@ -9,6 +9,7 @@ run: .venv/has-fpm
 
 test: lint
 	$(APT) tests/apt-packages.txt
+	$(BIN)/python -m compileall -q fpm tests
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/has-test-tools

@@ -1,4 +1,4 @@
-"""The requests that a worker has read and has no room for yet, and when they should go elsewhere."""
+"""The requests that a worker has read but has no room for, and when they should go elsewhere."""
 
 from __future__ import annotations
 
