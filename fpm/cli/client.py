@@ -10,6 +10,7 @@ import click
 import h11
 
 from fpm.system.control_socket import NoMasterError, find_master
+from fpm.system.linux import open_process
 from fpm.system.logfiles import printable
 
 ANSWER_TIMEOUT = 30.0
@@ -49,7 +50,7 @@ class Client:
     def stop(self) -> None:
         """Return once the master has exited."""
         try:
-            exited = os.pidfd_open(self.pid)
+            exited = open_process(self.pid)
         except OSError as error:
             raise CommandError(f"cannot watch the master, pid {self.pid}: {error}") from None
         try:

@@ -5,7 +5,6 @@ so it is never torn. The record of the current request is longer, so it carries 
 at both ends, and a reader that finds them different tries again.
 """
 
-import fcntl
 import mmap
 import os
 import struct
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from fpm.ipc.snapshot import BUCKET_BOUNDS, STATUS_CLASSES, Histogram, RequestSnapshot
+from fpm.system.linux import memory_file, seal_size
 
 ROWS = 8192  # a row takes memory only once it is used
 MASTER_ROW = 0
@@ -53,10 +53,10 @@ class Scoreboard:
 
     @classmethod
     def create(cls) -> "Scoreboard":
-        descriptor = os.memfd_create("fpm-scoreboard", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memory_file("fpm-scoreboard")
         os.ftruncate(descriptor, ROWS * _ROW_SIZE)
         # A worker that shrank the file would kill the master with SIGBUS.
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        seal_size(descriptor)
         return cls(descriptor)
 
     def row(self, index: int) -> "Row":

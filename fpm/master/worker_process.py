@@ -30,6 +30,7 @@ from fpm.ipc.snapshot import Stack
 from fpm.master.child import Child
 from fpm.master.generation import Generation
 from fpm.master.timer import Timer
+from fpm.system.linux import memory_file
 
 KILL_GRACE = 5.0  # past its deadline, for a worker to cut its requests and shut the app down
 STARTING_GRACE = 1.0  # for a worker that is no longer wanted, but may be nearly ready
@@ -79,7 +80,7 @@ class WorkerProcess(Child):
         """Have the template fork it. May raise OSError."""
         assert self._template is not None
         try:
-            self._stack_dump = os.memfd_create("fpm-stacks", os.MFD_CLOEXEC)
+            self._stack_dump = memory_file("fpm-stacks")
             self.channel.send(Assign(endpoints), [self._stack_dump, *descriptors])
             with open(os.devnull, "wb") as null:
                 output = self.output

@@ -1,38 +1,30 @@
 """Attributes of the calling process. Workers load this module, so it stays light."""
 
 import contextlib
-import ctypes
 import os
 import resource
 import signal
+
+from fpm.system.linux import prctl
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
-
-
-def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, value, 0, 0, 0) != 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-
 
 def become_subreaper() -> None:
     """Become the parent of any descendant whose own parent dies."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent(enabled: bool) -> None:
     """Have the kernel send KILL when the parent dies. A fork or a change of user undoes this."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0)
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0)
 
 
 def set_dumpable(enabled: bool) -> None:
     """Allow or forbid core dumps, and tracing by other processes of the same user."""
-    _prctl(_PR_SET_DUMPABLE, enabled)
+    prctl(_PR_SET_DUMPABLE, enabled)
 
 
 def raise_descriptor_limit() -> int:

@@ -9,12 +9,13 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from select import EPOLLEXCLUSIVE, EPOLLIN, POLLRDHUP
+from select import EPOLLIN, POLLRDHUP
 from typing import TYPE_CHECKING
 
 from fpm.ipc import handoff
 from fpm.ipc.scoreboard import QUEUED
 from fpm.system.descriptors import await_events, first_scarce_descriptor
+from fpm.system.linux import EPOLLEXCLUSIVE
 from fpm.wire.entrance import Entrance
 from fpm.worker import parcels
 from fpm.worker.balance import Balance

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from fpm.ipc.handoff import MAX_INLINE, Handoff, Parcel
+from fpm.system.linux import memory_file
 from fpm.wire.bodies import Decoder
 from fpm.wire.errors import Interjection, Refusal
 from fpm.wire.request import Origin
@@ -64,7 +65,7 @@ def _as_file(body: Spool, data: bytes, cleanup: contextlib.ExitStack) -> int:
         if body.file is not None:
             raise
     # With no disk, as in a read-only container, a request that is in memory can still move.
-    file = os.memfd_create("fpm-parcel")
+    file = memory_file("fpm-parcel")
     cleanup.callback(os.close, file)
     write_all(file, body.in_memory() + data, 0)
     return file

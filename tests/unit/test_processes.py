@@ -11,7 +11,11 @@ from fpm.system.processes import describe_exit
 
 
 def run(script):
-    command = [sys.executable, "-c", f"import os\nfrom fpm.system.processes import *\n{script}"]
+    command = [
+        sys.executable,
+        "-c",
+        f"import ctypes, os\nfrom fpm.system.processes import *\n{script}",
+    ]
     return subprocess.check_output(command, text=True, timeout=60).strip()
 
 
