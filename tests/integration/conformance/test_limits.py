@@ -17,6 +17,7 @@ from tests.integration.conformance.pairings import (
     notes_in,
     over,
     read_to_end,
+    read_until,
 )
 
 CHUNKED = "Transfer-Encoding: chunked"
@@ -234,3 +235,18 @@ def test_connections_past_the_limit_get_503_until_others_close(fleet, pairing):
         assert server.request().status == 503
         assert [client.get().status for client in held] == [200] * 4
     wait_until(lambda: server.request().status == 200, "room for a connection")
+
+
+@over(["httptools"], ["wsgi"])
+def test_a_malformed_head_that_comes_while_the_worker_is_busy_is_not_left_to_time_out(pairing):
+    gate = pairing.file()
+    with pairing.connect() as holder:
+        holder.send(headers=act("respond", steps=[b"held", ("wait", gate.name)]))
+        read_until(holder, b"held")
+        with pairing.connect() as client:
+            client.socket.sendall(b"GET / HTTP/1.1\n")
+            try:
+                wait_until(lambda: pairing.server.status()["queue_depth"], "it to queue")
+            finally:
+                gate.touch()
+            assert client.receive().status == 400
