@@ -52,7 +52,8 @@ class Replies:
         except Refusal:
             return False
         is_http = wire.name == "http" and data[:1].isalpha()
-        return not data or (is_http and b"\n\r\n" not in data and b"\n\n" not in data)
+        has_bare_lf = data.count(b"\n") != data.count(b"\r\n")  # which a worker refuses at once
+        return not data or (is_http and b"\n\r\n" not in data and not has_bare_lf)
 
     def has_begun(self, parcel: Parcel) -> bool:
         """Whether the client has sent more than a PROXY header."""
