@@ -42,6 +42,9 @@ class Transport(Protocol):
 
     def write(self, data: bytes) -> None: ...
 
+    def reply(self, message: bytes) -> None:
+        """Write a whole response."""
+
     def write_parts(self, parts: Sequence[Buffer | FileSlice]) -> None: ...
 
     def write_piece(self, parts: Sequence[Buffer], size: int) -> bool:
@@ -96,7 +99,7 @@ class Exchange(Struct, eq=False, gc=False):
                 # The usual response, whole in one piece, takes one buffer and one write.
                 message = request.wire.message(request, head, body)
                 self.is_started = True
-                self.transport.write(message)
+                self.transport.reply(message)
                 self.sent, self.is_complete = size, True
                 return
         self._send_piece(head, body, is_last)

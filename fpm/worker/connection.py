@@ -218,6 +218,29 @@ class Connection(Stream, eq=False):
         decoder = self.request.decoder if self.request is not None else None
         return decoder is not None and not decoder.done and type(decoder) is not Tunnel
 
+    def reply(self, message: bytes) -> None:
+        board, request = self.board, self.request
+        if (
+            not (board.is_batching and request and request.keep_alive)
+            or self.pending
+            or self.has_eof
+        ):
+            self.write(message)
+            return
+        board.batch.append((self, message))
+        if not board.is_batching:  # the watchdog has just stepped in
+            with board.baton:
+                board.batch.send()
+
+    def send_held(self, message: bytes) -> None:
+        if not self.is_gone:
+            try:
+                self.write(message)
+            except ClientGone:
+                return
+            if self.outbox is not None and self.phase == HEAD:
+                self.phase = FLUSHING
+
     def release(self, exchange: Exchange) -> None:
         with self.board.baton:
             if self.exchange is exchange:

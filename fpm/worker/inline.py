@@ -8,6 +8,7 @@ from time import monotonic
 from fpm.gateway.exchange import Exchange
 from fpm.gateway.wsgi import WsgiExchange, WsgiGateway
 from fpm.ipc.scoreboard import POLLED_AT, QUEUED
+from fpm.worker.batch import LONGEST_HOLD
 from fpm.worker.connection import HEAD, Connection
 from fpm.worker.lookout import Lookout
 from fpm.worker.post import Post
@@ -42,11 +43,18 @@ class InlineWorker(Switchboard):
                 self.wake_watchdog()
             if self.is_slow and self.master_cells[QUEUED]:
                 self.intake.take_from_feed()
+            self.is_batching = len(events) > 1 and not self.is_slow
+            pause_at = now + LONGEST_HOLD
             for fd, mask in events:
-                if self.now > self._share_at and self._shares_the_rest(events[-1][0]):
-                    break
+                if self.now > pause_at:
+                    self.batch.send()
+                    if self.now > self._share_at and self._shares_the_rest(events[-1][0]):
+                        break
+                    pause_at = self.now + LONGEST_HOLD
                 if (handler := handlers.get(fd)) is not None:
                     handler(mask)
+            if self.is_batching:
+                self.end_batch()
             if self.now >= self.tick_at:
                 self.tick()
         baton.release()
@@ -75,6 +83,7 @@ class InlineWorker(Switchboard):
             if last is not None and is_movable and self.waiting.should_shed(self.polled_at):
                 self.hand_on(last)
             return False
+        self.end_batch()
         self.is_full = True
         self.handle(self.epoll.poll(0, MAX_EVENTS))
         self.make_room()
@@ -96,7 +105,9 @@ class InlineWorker(Switchboard):
         with self.baton:
             if shown in self.running:
                 self._overtaken = shown
-                if shown.is_complete and not shown.transport.is_gone:
+                is_answered = shown.is_complete
+                self.end_batch()
+                if is_answered and not shown.transport.is_gone:
                     shown.transport.release(shown)  # the app is at work after its response
                 self.is_slow = self._is_overtaken = True
                 self.turn(self.epoll.poll(0, MAX_EVENTS))

@@ -30,6 +30,7 @@ from fpm.wire.errors import Refusal
 from fpm.wire.protocols import Protocols
 from fpm.worker import parcels
 from fpm.worker.access_log import AccessLog
+from fpm.worker.batch import Batch
 from fpm.worker.connection import RUNNING, Connection
 from fpm.worker.departure import Departure
 from fpm.worker.intake import Intake
@@ -74,6 +75,8 @@ class Switchboard(ABC):
         self.waiting = WaitingRoom(self)
         self.running: dict[Exchange, Spool | None] = {}  # and their bodies, oldest first
         self.abandoned: set[Exchange] = set()  # cut off, though the app may still be at them
+        self.batch = Batch()
+        self.is_batching = False
         self.is_full = False
         self.is_slow = False  # going by the last few calls
 
@@ -119,6 +122,10 @@ class Switchboard(ABC):
         for fd, mask in events:
             if (handler := handlers.get(fd)) is not None:
                 handler(mask)
+
+    def end_batch(self) -> None:
+        self.is_batching = False
+        self.batch.send()
 
     def should_poll_again(self) -> bool:
         """Whether to stop taking from the feed, and look to this worker's own connections."""
@@ -196,6 +203,7 @@ class Switchboard(ABC):
             self.departure.see_off(connection)
 
     def hand_on(self, connection: Connection, awaits_page: bool = False) -> bool:
+        self.batch.send()
         since = self.waiting.get(connection, self.now)
         return parcels.send_away(connection, self.post.returns, since, awaits_page)
 
