@@ -93,7 +93,10 @@ class AsgiExchange(Conversation, eq=False):
             if event.get("more_body"):
                 await self._send_more(body)
                 return
-            self.send_body(body, True)
+            try:
+                self.send_body(body, True)
+            except ClientGone:
+                self.is_complete = True  # raising would cost the app its background tasks
             self._finish()
         elif kind == "http.response.pathsend" and not self._is_finished:
             await self._send_path(event["path"])

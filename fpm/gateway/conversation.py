@@ -14,7 +14,7 @@ HIGH_WATER = 256 * 1024  # bytes that may wait, in either direction, before thei
 _SENDS_BETWEEN_YIELDS = 32
 
 
-class Conversation(Exchange, eq=False):
+class Conversation(Exchange, eq=False, gc=True):
     task: asyncio.Task[None] | None = None
     has_eof: bool = False
     _change: asyncio.Event | None = None
@@ -35,7 +35,8 @@ class Conversation(Exchange, eq=False):
             self.fail(500)
         finally:
             done(self)
-            self.task = None  # its context may refer back to this exchange
+            if self._change is not None:
+                self.on_eof()  # for a task of the app's that still waits in receive()
 
     async def receive(self) -> Event:
         raise NotImplementedError

@@ -13,7 +13,8 @@ AsgiApp = Callable[
 ]
 
 _HTTP_VERSIONS = {"HTTP/1.0": "1.0", "HTTP/2.0": "2", "HTTP/3.0": "3"}
-_VERSIONS = {"version": "3.0", "spec_version": "2.5"}
+# Told 2.4 or later, Starlette stops listening for a disconnect, and a quiet stream never ends.
+_VERSIONS = {"version": "3.0", "spec_version": "2.3"}
 # Copying a dict that has every key costs half as much as building one.
 _USUAL: Scope = {
     "type": "http",

@@ -52,6 +52,7 @@ class WebSocketExchange(AsgiExchange, eq=False):
         offered = (self.request.header(b"sec-websocket-protocol") or b"").decode("latin-1")
         del scope["method"]
         scope["type"] = "websocket"
+        scope["asgi"]["spec_version"] = "2.5"
         scope["scheme"] = "wss" if scope["scheme"] == "https" else "ws"
         scope["subprotocols"] = [name.strip() for name in offered.split(",") if name.strip()]
         scope["extensions"] = {"websocket.http.response": {}}
@@ -242,6 +243,7 @@ class WebSocketExchange(AsgiExchange, eq=False):
     def _set_timer(self, seconds: float, callback: Callable[[], None] | None) -> None:
         if self._timer is not None:
             self._timer.cancel()
+            self._timer = None
         if seconds and callback is not None:
             self._timer = asyncio.get_running_loop().call_later(seconds, callback)
 

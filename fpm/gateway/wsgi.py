@@ -48,7 +48,9 @@ class WsgiExchange(Exchange, eq=False):
                 file.flush()
                 if self.send_file(file.fileno(), file.tell()):
                     return
-            self._send_blocks(file.read)
+                self._send_blocks(file.read, _FILE_BLOCK)
+            else:
+                self._send_blocks(file.read, body.blksize)  # a pipe would wait to fill a larger one
             return
         for piece in body:
             if piece:
@@ -60,11 +62,11 @@ class WsgiExchange(Exchange, eq=False):
         if not self.is_complete:
             self.send_body(b"", True)
 
-    def _send_blocks(self, read: Callable[[int], bytes]) -> None:
+    def _send_blocks(self, read: Callable[[int], bytes], size: int) -> None:
         """Send a file up to its end or, as sendfile would, up to Content-Length."""
         while not self.is_complete:
             left = self.head.length - self.sent if self.head else -1
-            if block := read(min(left, _FILE_BLOCK) if left >= 0 else _FILE_BLOCK):
+            if block := read(min(left, size) if left >= 0 else size):
                 self.write(block)
             else:
                 self.send_body(b"", True)

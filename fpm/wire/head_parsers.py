@@ -40,9 +40,10 @@ def httptools_parser() -> HeadParser:
 
     def parse(head: bytes) -> tuple[tuple[bytes, ...], list[str]] | None:
         nonlocal names, values
-        if head.startswith(b"\n"):
-            return None  # httptools would skip it, and the app find it in the method
+        if head.find(b"\n") < head.find(b"\r"):
+            return None  # httptools would skip a bare LF, or end an HTTP/0.9 request line at it
         names, values = [], []
+        ended.clear()
         try:
             feed(head)
         except httptools.HttpParserUpgrade:
@@ -50,9 +51,7 @@ def httptools_parser() -> HeadParser:
         except httptools.HttpParserError:
             restart()
             return None
-        if ended:
-            ended.clear()
-        else:
+        if not ended:
             restart()  # it is waiting for a body
         return tuple(names), values
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from fpm.config.listen import Protocol
 from fpm.gateway.exchange import ClientGone, Exchange
-from fpm.system.descriptors import half_close, reset_on_close
+from fpm.system.descriptors import await_events, half_close, reset_on_close
 from fpm.wire.base import Wire
 from fpm.wire.bodies import Tunnel
 from fpm.wire.errors import Interjection, Refusal
@@ -63,7 +63,8 @@ class Connection(Stream, eq=False):
             if events & EPOLLOUT:
                 self.flush()
             if not events & EPOLLIN or self.is_gone:
-                if events & (EPOLLHUP | EPOLLERR):
+                # Ask again: with threads, the event may be of an earlier owner of this number.
+                if events & (EPOLLHUP | EPOLLERR) and await_events(self.fd, 0):
                     self.lose()
                 return
         try:
@@ -140,6 +141,7 @@ class Connection(Stream, eq=False):
 
     def begin_body(self, request: Request, body: Spool) -> None:
         self.phase = BODY
+        self.is_reading = True
         self.body = body
         if request.length > _HEAD_READ or not request.length:
             self.read_size = _BODY_READ

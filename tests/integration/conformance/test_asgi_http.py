@@ -17,7 +17,7 @@ def test_the_scope_has_what_is_required(pairing):
     scope = pairing.sees("GET", "/a%2Fb?c=%2F", headers={"X-Mixed-Case": "Value"})["native"]
 
     assert (scope["type"], scope["http_version"]) == ("http", "1.1")
-    assert scope["asgi"] == {"version": "3.0", "spec_version": "2.5"}
+    assert scope["asgi"] == {"version": "3.0", "spec_version": "2.3"}
     assert (scope["path"], scope["raw_path"]) == ("/a/b", b"/a%2Fb")
     assert (scope["query_string"], scope["root_path"]) == (b"c=%2F", "")
     assert [*map(tuple, scope["headers"])] == [(b"host", b"localhost"), (b"x-mixed-case", b"Value")]
