@@ -91,7 +91,7 @@ class Exchange(Struct, eq=False, gc=False):
         size = len(body)
         request = self.request
         if not self.is_started:
-            if request.decoder is not None and not request.decoder.done:
+            if request.has_unread_body():
                 request.keep_alive = False  # the rest of the body may never be read
             if head.length == UNKNOWN_LENGTH and is_last and (size or request.method != "HEAD"):
                 head = self.head = head.with_length(size)

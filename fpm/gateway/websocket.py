@@ -49,7 +49,7 @@ class WebSocketExchange(AsgiExchange, eq=False):
     def prepare(self, scope: Scope, settings: PoolSettings) -> None:
         self.request.keep_alive = False
         self._settings = settings
-        offered = (self.request.header(b"sec-websocket-protocol") or b"").decode("latin-1")
+        offered = self.request.header("sec-websocket-protocol") or ""
         del scope["method"]
         scope["type"] = "websocket"
         scope["asgi"]["spec_version"] = "2.5"
@@ -67,7 +67,7 @@ class WebSocketExchange(AsgiExchange, eq=False):
         try:
             self._handshake = Handshake(self.request, self._settings.websocket_compression)
         except Refusal as refusal:
-            fields = [(b"Sec-WebSocket-Version", VERSION)]
+            fields = [(b"Sec-WebSocket-Version", VERSION.encode())]
             self.head, body = plain_page(refusal.status, str(refusal), fields)
             with contextlib.suppress(ClientGone):
                 self.send_body(body, True)

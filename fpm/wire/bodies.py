@@ -121,8 +121,8 @@ class Tunnel(_Decoder):
 Decoder = Sized | Chunked | StdinRecords | Tunnel
 
 
-def declared_length(value: bytes, max_body: int) -> int:
-    if not value.isdigit() or len(value) > 19:
+def declared_length(value: str, max_body: int) -> int:
+    if not value.isdecimal() or len(value) > 19:
         raise Refusal(400, "Content-Length is not a number")
     if (length := int(value)) > max_body:
         raise body_too_large()

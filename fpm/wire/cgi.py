@@ -125,7 +125,7 @@ class CgiWire(Wire):
             origin, layout, values, False,
         )  # fmt: skip
         if length:
-            request.length = declared_length(length.encode("latin-1"), self.max_body)
+            request.length = declared_length(length, self.max_body)
         return request
 
     def _read_variables(self, block: bytes) -> tuple[_VariableLayout, tuple[str, ...]]:

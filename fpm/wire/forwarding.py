@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from fpm.wire.request import Origin, Request
 
-FORWARDED_FOR = b"x-forwarded-for"
-FORWARDED_PROTO = b"x-forwarded-proto"
+FORWARDED_FOR = "x-forwarded-for"
+FORWARDED_PROTO = "x-forwarded-proto"
 
-_SCHEMES = {b"http": "http", b"https": "https", b"ws": "http", b"wss": "https"}
+_SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
 _LONGEST_ADDRESS = 45
 
 
@@ -63,12 +63,12 @@ class Forwarding:
         if (proto := request.header(FORWARDED_PROTO)) is not None:
             if not self._scheme_proxies.holds(peer):
                 self._ignored("X-Forwarded-Proto", peer)
-            elif scheme := _SCHEMES.get(proto.rpartition(b",")[2].strip().lower()):
+            elif scheme := _SCHEMES.get(proto.rpartition(",")[2].strip().lower()):
                 origin = replace(origin, scheme=scheme)
         if (hops := request.header(FORWARDED_FOR)) is not None:
             if not self._proxies.holds(peer):
                 self._ignored("X-Forwarded-For", peer)
-            elif client := self._client(hops.decode("latin-1")):
+            elif client := self._client(hops):
                 origin = replace(origin, client_host=client, client_port="0")
         return origin
 

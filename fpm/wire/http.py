@@ -11,7 +11,7 @@ from fpm.config.settings import PoolSettings
 from fpm.wire.base import Buffer, Wire
 from fpm.wire.bodies import Chunked, Sized, declared_length
 from fpm.wire.errors import Interjection, Refusal, head_too_large
-from fpm.wire.forwarding import Forwarding
+from fpm.wire.forwarding import FORWARDED_FOR, FORWARDED_PROTO, Forwarding
 from fpm.wire.head_parsers import PARSERS
 from fpm.wire.layout import Layout, Layouts, cgi_key
 from fpm.wire.paths import below, percent_decode
@@ -41,7 +41,7 @@ class _HeadLayout(Layout):
         self.host = hosts[0] if hosts else None
         self.has_body = "content-length" in headers or "transfer-encoding" in headers
         self.connection = self.positions.get("connection", [])
-        self.is_forwarded = "x-forwarded-for" in headers or "x-forwarded-proto" in headers
+        self.is_forwarded = FORWARDED_FOR in headers or FORWARDED_PROTO in headers
 
 
 class Http(Wire):
@@ -91,7 +91,7 @@ class Http(Wire):
         )  # fmt: skip
         if at := layout.connection:
             is_plain = len(at) == 1 and values[at[0]] == "keep-alive"
-            request.keep_alive = is_plain or _keeps_alive(request.field("connection"), version)
+            request.keep_alive = is_plain or _keeps_alive(request.header("connection"), version)
         if layout.has_body:
             self._frame_body(request)
         if layout.is_forwarded:
@@ -147,10 +147,10 @@ class Http(Wire):
         return Refusal(400, "a header is malformed, or the body's length is ambiguous")
 
     def _frame_body(self, request: Request) -> None:
-        length = request.field("content-length")
-        coding = request.field("transfer-encoding")
+        length = request.header("content-length")
+        coding = request.header("transfer-encoding")
         if coding is None and length is not None:
-            request.length = declared_length(length.encode("latin-1"), self.max_body)
+            request.length = declared_length(length, self.max_body)
             if not request.length:
                 return
             request.decoder = Sized(request.length)
@@ -162,7 +162,7 @@ class Http(Wire):
         else:
             raise self._fault(request.head)
         if "expect" in request.layout.positions and request.version == "HTTP/1.1":
-            request.expects_continue = request.has_token(b"expect", b"100-continue")
+            request.expects_continue = request.has_token("expect", "100-continue")
 
     def message(self, request: Request, head: ResponseHead, body: bytes) -> bytes:
         if request.keep_alive and not head.closes:

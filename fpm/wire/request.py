@@ -47,7 +47,7 @@ class Request(Struct, gc=False):
     fastcgi_id: int = 1
     fastcgi_keep_conn: bool = False
 
-    def field(self, name: str) -> str | None:
+    def header(self, name: str) -> str | None:
         """The value of a header, given its name in lower case. Repeats are joined."""
         positions = self.layout.positions.get(name)
         if positions is None:
@@ -56,11 +56,10 @@ class Request(Struct, gc=False):
             return self.values[positions[0]]
         return ", ".join([self.values[position] for position in positions])
 
-    def header(self, name: bytes) -> bytes | None:
-        value = self.field(name.decode())
-        return None if value is None else value.encode("latin-1")
-
-    def has_token(self, name: bytes, token: bytes) -> bool:
+    def has_token(self, name: str, token: str) -> bool:
         """Whether a header that is a list, such as Connection, holds this word."""
-        value = (self.header(name) or b"").lower()
-        return value == token or token in [word.strip(b" \t") for word in value.split(b",")]
+        value = (self.header(name) or "").lower()
+        return value == token or token in [word.strip(" \t") for word in value.split(",")]
+
+    def has_unread_body(self) -> bool:
+        return self.decoder is not None and not self.decoder.done

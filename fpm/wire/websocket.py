@@ -18,7 +18,7 @@ from fpm.wire.response import ResponseHead, build_head
 
 Message = str | bytes
 
-VERSION = b"13"
+VERSION = "13"
 
 _WHOLE_TEXT, _WHOLE_BINARY = 0x81, 0x82  # a frame's first byte: final, and not compressed
 _MASKED = 0x80
@@ -33,8 +33,8 @@ def asks_for_websocket(request: Request) -> bool:
         request.wire.name == "http"
         and request.method == "GET"
         and request.decoder is None
-        and request.has_token(b"upgrade", b"websocket")
-        and request.has_token(b"connection", b"upgrade")
+        and request.has_token("upgrade", "websocket")
+        and request.has_token("connection", "upgrade")
     )
 
 
@@ -44,12 +44,12 @@ class Handshake:
     def __init__(self, request: Request, allows_compression: bool) -> None:
         if request.version != "HTTP/1.1":
             raise Refusal(400, "a WebSocket needs HTTP/1.1, also from a proxy")
-        if request.header(b"sec-websocket-version") != VERSION:
+        if request.header("sec-websocket-version") != VERSION:
             raise Refusal(426, "only version 13 of WebSocket is served")
         headers = Headers({"Connection": "upgrade", "Upgrade": "websocket"})
-        for name in (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions"):
+        for name in ("sec-websocket-key", "sec-websocket-version", "sec-websocket-extensions"):
             if value := request.header(name):
-                headers[name.decode()] = value.decode("ascii", "backslashreplace")
+                headers[name] = value.encode("ascii", "backslashreplace").decode()
         extensions = enable_server_permessage_deflate([]) if allows_compression else []
         server = ServerProtocol(extensions=extensions, logger=_silent)
         answer = server.accept(Opening("/", headers))

@@ -42,7 +42,7 @@ def _escape(text: str) -> str:
 
 
 def _header(request: Request, name: str) -> str:
-    return (request.field(name) or "")[:_MAX_HEADER]
+    return (request.header(name) or "")[:_MAX_HEADER]
 
 
 def _user(request: Request) -> str:

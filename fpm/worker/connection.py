@@ -163,7 +163,7 @@ class Connection(Stream, eq=False):
         if self.must_linger or self.phase == LINGERING:
             return
         request = self.request
-        if request is not None and request.decoder is not None and not request.decoder.done:
+        if request is not None and request.has_unread_body():
             self._take_body(request, data)
             return
         self.pending += data
@@ -306,9 +306,7 @@ class Connection(Stream, eq=False):
     def _end(self) -> None:
         """Close, once the client has had all of the response."""
         request = self.request
-        has_unread = (
-            request is not None and request.decoder is not None and not request.decoder.done
-        )
+        has_unread = request is not None and request.has_unread_body()
         if self.outbox is not None:
             self.phase = FLUSHING
             self.must_linger = True

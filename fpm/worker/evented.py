@@ -89,7 +89,7 @@ class EventedWorker(Switchboard):
             exchange = AsgiExchange(request, connection, self.now)
             if (body := self.begin(connection, exchange)) is not None:
                 exchange.earlier_body = body.open()
-                exchange.has_whole_body = request.decoder is None or request.decoder.done
+                exchange.has_whole_body = not request.has_unread_body()
         exchange.has_eof = connection.has_eof
         exchange.task = self._loop.create_task(
             exchange.run(self._app, scope, self._report, self._finish)

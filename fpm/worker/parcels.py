@@ -13,7 +13,7 @@ from fpm.ipc.handoff import MAX_INLINE, Handoff, Parcel
 from fpm.system.linux import memory_file
 from fpm.wire.bodies import Decoder
 from fpm.wire.errors import Interjection, Refusal
-from fpm.wire.request import Origin
+from fpm.wire.request import Origin, Request
 from fpm.worker.connection import BODY, HEAD, WAITING, Connection
 from fpm.worker.spool import MAX_IN_MEMORY, Spool, write_all
 
@@ -33,7 +33,7 @@ def send_away(connection: Connection, returns: socket.socket, since: float, for_
         connection.deadline,
         since,
         awaits_worker=connection.phase == WAITING
-        or (request is not None and _is_whole(connection)),
+        or (request is not None and _is_whole(connection, request)),
         awaits_page=for_page,
     )
     data = connection.pending if request is None else request.head + connection.pending
@@ -71,11 +71,10 @@ def _as_file(body: Spool, data: bytes, cleanup: contextlib.ExitStack) -> int:
     return file
 
 
-def _is_whole(connection: Connection) -> bool:
+def _is_whole(connection: Connection, request: Request) -> bool:
     """Whether a worker could call the app without hearing from the client again."""
-    decoder = connection.request and connection.request.decoder
     return (
-        connection.phase != BODY or connection.board.streams_bodies or not decoder or decoder.done
+        connection.phase != BODY or connection.board.streams_bodies or not request.has_unread_body()
     )
 
 

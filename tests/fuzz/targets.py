@@ -52,6 +52,18 @@ def check_wire(protocol, data):
     veteran, seed = min(_veterans(protocol), key=lambda each: abs(len(each[1]) - len(data)))
     veteran.read([seed])
     assert_same_reading(veteran.read([data]), expected)
+    _check_next_clients(protocol)
+
+
+def _check_next_clients(protocol):
+    """No input may leave the wire, which all connections share, in a state that harms others."""
+    for request in (TARGETS[protocol].seeds[2], TARGETS[protocol].seeds[0]):
+        assert reader(protocol).read([request]) == _first_reading(protocol, request)
+
+
+@cache
+def _first_reading(protocol, request):
+    return Reader(protocol).read([request])
 
 
 def check_chunks(data):
