@@ -35,6 +35,7 @@ class Master:
         self.admin = AdminServer(self)
         self.pools: dict[str, Pool] = {}
         self.reloads: set[Reload] = set()
+        self.latest_full_reload: Reload | None = None
         self.is_stopping = False
         self.reserved: list[list[Door]] = []  # for pools that are about to be given them
         self._leaving: list[Pool] = []

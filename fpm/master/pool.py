@@ -171,6 +171,8 @@ class Pool:
                 self.overseer.retire(worker, reason)
 
     def reopen_logs(self) -> None:
+        if self._shutdown and self._shutdown.is_over:
+            return
         self._open_slowlog()
         for worker in self.workers.values():
             if path := worker.settings.access_log:
@@ -222,7 +224,7 @@ class Pool:
         recheck_at = min(generation.keep_template(now) for generation in self.lineage.live())
         if self.queue.depth or not any(slot.is_probe for slot in self.slots.values()):
             self.scaler.run(now)
-        if not self.slots and not self.current.is_proven:
+        if not self.slots and (self.current.failure or not self.current.is_proven):
             self.add_slot(is_probe=True)
         has_never_loaded = self.is_failing and not self.current.is_proven
         self.queue.closed_reason = "the app has not loaded" if has_never_loaded else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -73,9 +74,13 @@ class Reload:
             if notice not in master.config.notices:
                 log.notice("%s", notice)
         if self._only is None:
-            master.holdings.write_pid_file(config.settings.pid)
-            master.holdings.open_for_master(config.settings)
+            with contextlib.ExitStack() as on_error:
+                master.holdings.write_pid_file(config.settings.pid)
+                on_error.callback(master.holdings.write_pid_file, master.settings.pid)
+                master.holdings.open_for_master(config.settings)
+                on_error.pop_all()
             master.config = config
+            master.latest_full_reload = self
             master.serve_admin()
         else:
             others = [pool for pool in master.config.pools if pool.name != self._only]
@@ -96,7 +101,8 @@ class Reload:
         await asyncio.gather(*(self._follow(pool, number) for pool, number in targets.items()))
         master.reloads.discard(self)
         # Only now, since one that failed may have been meant to take a removed pool's place.
-        if not self._errors and not master.reloads:
+        full = master.latest_full_reload
+        if not master.reloads and full is not None and not full._errors:
             for name in master.pools.keys() - {pool.name for pool in master.config.pools}:
                 self._lines.put_nowait(f"{name}: removed")
                 master.remove_pool(name)

@@ -29,6 +29,7 @@ class Replies:
     def __init__(self, settings: PoolSettings, snapshot: Callable[[], PoolSnapshot]) -> None:
         self.tasks: set[asyncio.Task[None]] = set()
         self._snapshot = snapshot
+        self._status_turn = asyncio.Lock()
         self._scarce_descriptor = first_scarce_descriptor()
         self.configure(settings)
 
@@ -81,20 +82,23 @@ class Replies:
                 return self._last_message(
                     arrival.parcel, data, *plain_page(refusal.status, str(refusal))
                 )
-            head, body = self._page(request)
+            head, body = await self._page(request)
             return request.wire.last_message(
                 request.head, head, b"" if request.method == "HEAD" else body
             )
 
         self._converse(arrival, answer)
 
-    def _page(self, request: Request) -> tuple[ResponseHead, bytes]:
+    async def _page(self, request: Request) -> tuple[ResponseHead, bytes]:
         code = 200
         if request.script not in self._paths:
             code, headers, body = 404, [("Content-Type", "text/plain")], b"File not found.\n"
         elif request.script == self._settings.ping_path:
             headers, body = render_ping(self._settings.ping_response)
         else:
+            # Any client may ask, so a flood gets one page for each turn of the loop.
+            await self._status_turn.acquire()
+            asyncio.get_running_loop().call_soon(self._status_turn.release)
             headers, body = render_status(self._snapshot(), request.query, time.time())
         head = build_head(
             status_line(code), [(name.encode(), value.encode()) for name, value in headers]

@@ -147,4 +147,5 @@ class Scaler:
             ceiling=min(self.max_children, pool.site.room_for(pool), MOST_WORKERS),
             pressure=self._gauge.read(now, serving) if settings.pm == "adaptive" else None,
             slots=pool.slots.keys(),
+            unserved={number for number, slot in pool.slots.items() if slot.worker is None},
         )

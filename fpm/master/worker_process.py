@@ -128,7 +128,7 @@ class WorkerProcess(Child):
         self.draining_since = self.draining_since or monotonic()
         if deadline < self.deadline:
             self.deadline = deadline
-            if self.is_ready or deadline < self.born + self.settings.pm_start_timeout:
+            if self.is_ready or deadline < self.born + (self.settings.pm_start_timeout or inf):
                 self.kill_at(deadline + KILL_GRACE, _OVERDUE)
 
     def kill(self, reason: str) -> None:
@@ -143,7 +143,7 @@ class WorkerProcess(Child):
     def _end_unseen(self) -> None:
         if self.pid:
             Child.kill(self, "")
-        elif self.failure and self._template is not None:
+        elif self._is_listening and self._template is not None:  # it has left the order unread
             self._template.kill("it did not fork")
         self.end(None)
 

@@ -37,6 +37,7 @@ class Demand:
     ceiling: int  # beats the floor
     pressure: Pressure | None = None  # for adaptive pools
     slots: Collection[int] = ()  # every slot, so that a pool with no idle worker can shrink
+    unserved: Collection[int] = ()  # those of them that have no ready worker
 
     @property
     def occupied(self) -> int:

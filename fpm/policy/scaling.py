@@ -51,7 +51,8 @@ def scale(demand: Demand, settings: PoolSettings, memo: Memo, now: float) -> Sca
     grow = max(change, 0)
     if settings.pm != "static":
         grow = min(grow, max(settings.pm_max_spawn_rate - demand.starting, 0))
-    retire = _least_needed(demand, -change) if change < 0 else ()
+    is_idle_timeout = settings.pm == "ondemand" and demand.size <= demand.ceiling
+    retire = _least_needed(demand, -change, is_idle_timeout) if change < 0 else ()
 
     if retire and demand.size > demand.ceiling:
         reason = f"the pool's maximum is {demand.ceiling}"
@@ -64,11 +65,13 @@ def scale(demand: Demand, settings: PoolSettings, memo: Memo, now: float) -> Sca
     return Scaling(grow, retire, reason, wanted > demand.ceiling, wish.recheck_at, memo)
 
 
-def _least_needed(demand: Demand, count: int) -> tuple[int, ...]:
-    """The slots that have been idle longest, then the highest of the others."""
-    idle = nsmallest(count, demand.idle, key=demand.idle.__getitem__)
-    others = (slot for slot in demand.slots if slot not in demand.idle)
-    return (*idle, *nlargest(count - len(idle), others))
+def _least_needed(demand: Demand, count: int, only_idle: bool) -> tuple[int, ...]:
+    """Slots whose worker may never be ready, then the longest idle, then the highest."""
+    unserved = [] if only_idle else nlargest(count, demand.unserved)
+    idle = nsmallest(count - len(unserved), demand.idle, key=demand.idle.__getitem__)
+    taken = {*unserved, *idle}
+    others = (slot for slot in demand.slots if slot not in taken)
+    return (*unserved, *idle, *nlargest(count - len(taken), others))
 
 
 def _dynamic(demand: Demand, settings: PoolSettings, memo: Memo, now: float) -> tuple[Wish, Memo]:

@@ -208,3 +208,40 @@ def test_a_trial_that_hangs_keeps_no_request_from_the_old_code(site, folder):
 
     (folder / "trial").touch()
     server.wait_for_log("reloaded")
+
+
+def test_a_pool_whose_successor_failed_outlasts_a_reload_of_another(site):
+    shared = {"listen": site.socket("shared")}
+    server = site.start(old=shared, other={})
+    assert "SyntaxError" in site.reload(new=shared | {"app": "broken:wsgi"}, other={})
+
+    assert reload(server, "other") is None
+
+    site.wait_for_pools("old", "other")
+    assert site.who("shared") == "old"
+
+
+def test_a_refused_reload_leaves_the_pid_file_where_it_was(serve, folder):
+    write_app(folder)
+    pool = "[www]\napp = app:wsgi\npm.max_children = 1\n"
+    (folder / "pool.conf").write_text(f"pid = old.pid\n{pool}")
+    server = serve("-y", "pool.conf", "-R")
+    (folder / "pool.conf").write_text(f"pid = new.pid\nerror_log = missing/log\n{pool}")
+
+    assert "error_log: cannot open" in reload(server)
+
+    assert [file.name for file in folder.glob("*.pid")] == ["old.pid"]
+
+
+def test_reopening_the_logs_opens_none_for_a_pool_that_has_closed(site, folder):
+    write_app(folder, "import atexit; atexit.register(hold, 'exit')", name="lingering")
+    server = site.start(gone={"app": "lingering:wsgi", "slowlog": folder / "slow.log"}, kept={})
+    assert site.reload(kept={}) is None
+    wait_until_held(folder, "exit")
+
+    server.signal(signal.SIGUSR1)
+    server.wait_for_log("the logs have been reopened")
+    (folder / "exit").touch()
+
+    site.wait_for_pools("kept")
+    assert str(folder / "slow.log") not in [f.path for f in psutil.Process(server.pid).open_files()]

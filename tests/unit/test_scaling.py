@@ -50,6 +50,13 @@ def test_shrinking_takes_the_longest_idle_and_then_busy_workers():
     assert decide(STATIC, floor=2, **demand).retire == (2, 0, 4)
 
 
+def test_shrinking_takes_slots_with_no_ready_worker_first():
+    demand = {"size": 4, "starting": 2, "idle": {3: 80.0}, "slots": range(4), "unserved": {0, 1}}
+    assert decide(STATIC, floor=1, **demand).retire == (1, 0, 3)
+    assert decide(ONDEMAND, ceiling=2, **demand).retire == (1, 0)
+    assert decide(ONDEMAND, **demand).retire == (3,)  # for its own idle timeout
+
+
 def test_the_ceiling_beats_the_floor():
     scaling = decide(STATIC, floor=8, ceiling=5)
     assert (scaling.grow, scaling.at_ceiling) == (5, True)
