@@ -10,7 +10,7 @@ from fpm.config.settings import PoolSettings
 from fpm.ipc.scoreboard import INFLIGHT, WATCHDOG_DUE
 from fpm.ipc.snapshot import Stack
 from fpm.master.ledger import Ledger
-from fpm.master.logs.log_file import LogFile
+from fpm.master.logs.log_file import LogFile, replace_log
 from fpm.master.timer import Timer
 from fpm.master.worker_process import WorkerProcess
 from fpm.system.logfiles import printable
@@ -41,14 +41,7 @@ class Health:
         )
         self._interval = max(min(limit or inf for limit in limits) / _CHECKS_PER_LIMIT, 0.1)
         self._timer.bring_forward(monotonic() + self._interval)
-        earlier, self._slowlog = (
-            self._slowlog,
-            LogFile(settings.slowlog) if settings.slowlog else None,
-        )
-        if earlier is not None and self._slowlog is not None:
-            earlier.hand_over(self._slowlog)
-        elif earlier is not None:
-            earlier.close()
+        self._slowlog = replace_log(self._slowlog, settings.slowlog)
 
     def close(self) -> None:
         self._timer.cancel()

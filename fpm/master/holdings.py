@@ -20,19 +20,9 @@ class Holdings:
     def __init__(self) -> None:
         self.access_logs: dict[str, int] = {}
         self.admin_listener: Listener | None = None
+        self.events = EventLog()
         self._sockets = Sockets()
-        self._events = EventLog("")
         self._pid_file: PidFile | None = None
-
-    def record_event(
-        self,
-        type: str,
-        pool: str | None = None,
-        slot: int | None = None,
-        pid: int | None = None,
-        reason: str = "",
-    ) -> None:
-        self._events.record(type, pool, slot, pid, reason)
 
     def open_for_pool(self, settings: PoolSettings) -> list[Door]:
         if settings.slowlog:
@@ -48,14 +38,13 @@ class Holdings:
         if (address := settings.admin_listen) is not None:
             with _opening("admin.listen", ""):
                 listener = self._sockets.listener(address, "admin", -1, SocketAccess())
-        with _opening("event_log", settings.event_log):
-            events = EventLog(settings.event_log)
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(events.close)
+        with contextlib.ExitStack() as trial:
+            if settings.event_log:  # so that the error log is not moved before this one fails
+                with _opening("event_log", settings.event_log):
+                    trial.callback(os.close, open_log(settings.event_log))
             _open_error_log(settings)
-            on_error.pop_all()
-        self._events.close()
-        self._events, self.admin_listener = events, listener
+            self._open_event_log(settings)
+        self.admin_listener = listener
 
     def write_pid_file(self, path: str) -> None:
         earlier = self._pid_file
@@ -72,11 +61,15 @@ class Holdings:
     def reopen_logs(self, settings: GlobalSettings) -> None:
         with _logging_errors():
             _open_error_log(settings)
-        with _logging_errors(), _opening("event_log", settings.event_log):
-            self._events.reopen()
+        with _logging_errors():
+            self._open_event_log(settings)
         for path in list(self.access_logs):
             with _logging_errors():
                 self._open_access_log(path)
+
+    def _open_event_log(self, settings: GlobalSettings) -> None:
+        with _opening("event_log", settings.event_log):
+            self.events.open(settings.event_log)
 
     def _open_access_log(self, path: str) -> None:
         with _opening("access.log", path):
@@ -95,7 +88,7 @@ class Holdings:
         self.admin_listener = None
         self.close_all_but(set(), ())
         self.write_pid_file("")
-        self._events.close()
+        self.events.close()
 
 
 def _open_error_log(settings: GlobalSettings) -> None:

@@ -205,7 +205,7 @@ class Master:
         if not self.is_stopping:
             self.is_stopping = True
             log.notice("stopping%s", f" in {delay:g}s (stop_delay)" if delay else "")
-            self.holdings.record_event("stop")
+            self.holdings.events.record("stop")
             systemd.notify(stopping=1)
         self._stop_timer.bring_forward(monotonic() + delay)
 

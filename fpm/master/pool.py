@@ -79,7 +79,7 @@ class Pool:
         self.has_started = self.has_ended = False
         self.is_provisional = False  # a reload is adding it, and removes it if it fails
         self.scoreboard = Scoreboard.create()
-        self.ledger = Ledger(settings.name, site.holdings.record_event)
+        self.ledger = Ledger(settings.name, site.holdings.events.record)
         self.replies = Replies(settings, lambda: snapshot_of(self))
         self.queue = Queue(
             settings, self.scoreboard, self.ledger, self.replies, self._on_queue_change

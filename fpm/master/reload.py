@@ -33,7 +33,7 @@ class Reload:
             targets = self._begin()
         except ConfigError as error:
             log.error("the reload failed, and the old settings stay: %s", error)
-            master.holdings.record_event("rollback", only, reason=str(error))
+            master.holdings.events.record("rollback", only, reason=str(error))
             self._errors.append(str(error))
             self._lines.put_nowait(None)
         else:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -10,8 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fpm.config.settings import GlobalSettings
+from fpm.master.holdings import Holdings
+from fpm.master.logs.error_log import close_error_log
 from fpm.master.logs.event_log import EventLog
-from fpm.master.logs.log_file import BUFFER_LIMIT, LogFile
+from fpm.master.logs.log_file import BUFFER_LIMIT, LogFile, replace_log
 from fpm.system.logfiles import open_log, printable
 
 LINE = b"x" * 999 + b"\n"
@@ -53,10 +57,10 @@ def test_reopening_follows_a_rotation_or_keeps_the_old_file(tmp_path):
     log.write(b"one\n")
     folder.rename(tmp_path / "old")
     with pytest.raises(FileNotFoundError):
-        log.reopen()
+        replace_log(log, log.target)
     log.write(b"two\n")
     folder.mkdir()
-    log.reopen()
+    log = replace_log(log, log.target)
     log.write(b"three\n")
     log.close()
     assert (tmp_path / "old/log").read_text() == "zero\none\ntwo\n"
@@ -121,7 +125,8 @@ def test_a_full_disk_cuts_no_line(tmp_path):
 
 
 def test_an_event_is_one_json_line(tmp_path):
-    events = EventLog(str(tmp_path / "events"))
+    events = EventLog()
+    events.open(str(tmp_path / "events"))
     events.record("crash", "www", 2, 77, "two\nlines \udc80")
     events.close()
     [event] = map(json.loads, (tmp_path / "events").read_text().splitlines())
@@ -129,9 +134,31 @@ def test_an_event_is_one_json_line(tmp_path):
     assert list(event.values())[1:] == ["crash", "www", 2, 77, "two\nlines \udc80"]
 
 
+def test_a_reload_keeps_the_events_that_a_stalled_reader_has_yet_to_take(stream):
+    reader, writer = stream
+    settings = GlobalSettings(event_log=f"/proc/self/fd/{writer}")
+
+    async def reload_then_read():
+        with contextlib.closing(Holdings()) as holdings:
+            holdings.open_for_master(settings)
+            for _ in range(500):
+                holdings.events.record("start", reason="x" * 1000)
+            holdings.open_for_master(settings)
+            holdings.events.record("stop")
+            received = b""
+            while b'"stop"' not in received:
+                received += await asyncio.to_thread(os.read, reader, 1 << 20)
+        return received
+
+    try:
+        assert asyncio.run(reload_then_read()).count(b'"start"') == 500
+    finally:
+        close_error_log()
+
+
 def test_an_event_log_that_is_off_writes_nothing(capfd):
-    events = EventLog("")
+    events = EventLog()
+    events.open("")
     events.record("start")
-    events.reopen()
     events.close()
     assert capfd.readouterr() == ("", "")

@@ -3,7 +3,7 @@
 import json
 import time
 
-from fpm.master.logs.log_file import LogFile
+from fpm.master.logs.log_file import LogFile, replace_log
 
 
 def _line(type: str, pool: str | None, slot: int | None, pid: int | None, reason: str) -> bytes:
@@ -17,11 +17,14 @@ def _loss_line(reason: str) -> bytes:
 
 
 class EventLog:
-    """`ts` is in seconds since the epoch. An empty target turns the log off."""
+    """`ts` is in seconds since the epoch. It is off until it is given a target."""
 
-    def __init__(self, target: str) -> None:
-        self.target = target
-        self._file = LogFile(target, _loss_line) if target else None
+    def __init__(self) -> None:
+        self._file: LogFile | None = None
+
+    def open(self, target: str) -> None:
+        """Also after a rotation. "" turns it off. On OSError the old file stays in use."""
+        self._file = replace_log(self._file, target, _loss_line)
 
     def record(
         self,
@@ -33,10 +36,6 @@ class EventLog:
     ) -> None:
         if self._file:
             self._file.write(_line(type, pool, slot, pid, reason))
-
-    def reopen(self) -> None:
-        if self._file:
-            self._file.reopen()
 
     def close(self) -> None:
         if self._file:

@@ -14,13 +14,17 @@ _LONGEST_RETRY = 1.0
 _CLOSE_DEADLINE = 0.5
 
 
+def _plain_notice(text: str) -> bytes:
+    return f"fpm: {text}\n".encode()
+
+
 class LogFile:
     """Takes whole lines. `format_notice` makes a line of this log from a report of lost ones."""
 
     def __init__(
         self,
         target: str,
-        format_notice: Callable[[str], bytes] = lambda text: f"fpm: {text}\n".encode(),
+        format_notice: Callable[[str], bytes] = _plain_notice,
         opener: Callable[[str], Outlet] = open_outlet,
     ) -> None:
         self.target = target
@@ -45,16 +49,6 @@ class LogFile:
             self._buffer += lines
             self._send()
         self._retry_later()
-
-    def reopen(self) -> None:
-        """Open the target again after a rotation. On OSError the old file stays in use."""
-        if self._outlet is None:
-            return
-        fresh = self._opener(self.target)
-        self._send()
-        self._outlet.close()
-        self._outlet = fresh
-        self._send()
 
     def hand_over(self, successor: "LogFile") -> None:
         """Close without waiting. A new log of the same target takes on the unsent lines."""
@@ -123,3 +117,15 @@ class LogFile:
         self._retry_delay = min(self._retry_delay * 2, _LONGEST_RETRY)
         self._send()
         self._retry_later()
+
+
+def replace_log(
+    earlier: LogFile | None, target: str, format_notice: Callable[[str], bytes] = _plain_notice
+) -> LogFile | None:
+    """Open a target, or none for "", in place of a log. On OSError that log stays open."""
+    successor = LogFile(target, format_notice) if target else None
+    if earlier is not None and successor is not None:
+        earlier.hand_over(successor)
+    elif earlier is not None:
+        earlier.close()
+    return successor
