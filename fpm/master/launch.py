@@ -8,13 +8,8 @@ from dataclasses import replace
 from fpm import __version__
 from fpm.config.settings import PoolSettings
 from fpm.system import systemd
-from fpm.system.privileges import (
-    Confinement,
-    Identity,
-    PrivilegeError,
-    explain_denial,
-    find_identity,
-)
+from fpm.system.denial import explain_denial
+from fpm.system.privileges import Confinement, Identity, PrivilegeError, find_identity
 
 # The master's interpreter may need these to start and to find fpm, so clear_env spares them.
 _INTERPRETER_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")

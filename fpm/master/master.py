@@ -63,6 +63,13 @@ class Master:
         listener = self.holdings.admin_listener
         self.admin.listen_on(listener.socket if listener else None, self.settings.admin_token)
 
+    def start_pools(self, doors: list[list[Door]]) -> None:
+        """Start those of the first settings, given the doors of each."""
+        self.reserved = doors
+        for settings, its_doors in zip(self.config.pools, doors, strict=True):
+            self.pools[settings.name] = Pool(self, settings, its_doors)
+        self.reserved = []
+
     def remove_pool(self, name: str) -> None:
         pool = self.pools.pop(name)
         self._leaving.append(pool)

@@ -34,9 +34,8 @@ async def private_pool(invocation: Invocation, settings: PoolSettings) -> AsyncI
         holdings.open_for_master(own)
         doors = holdings.open_for_pool(settings)
         master = Master(invocation, Config(own, (settings,)), holdings)
-        master.reserved = [doors]
-        pool = master.pools[settings.name] = Pool(master, settings, doors)
-        master.reserved = []
+        master.start_pools([doors])
+        pool = master.pools[settings.name]
         try:
             await master.until(lambda: pool.has_started or pool.is_failing)
             yield pool

@@ -18,7 +18,6 @@ from fpm.master.holdings import Holdings
 from fpm.master.invocation import Invocation
 from fpm.master.logs.error_log import close_error_log, log
 from fpm.master.master import Master
-from fpm.master.pool import Pool
 from fpm.master.sockets import Door
 from fpm.system import systemd
 from fpm.system.daemon import daemonize
@@ -76,10 +75,7 @@ async def _run(
     master.admin.start()
     master.serve_admin()
     _announce(config, holdings)
-    master.reserved = doors
-    for settings, its_doors in zip(config.pools, doors, strict=True):
-        master.pools[settings.name] = Pool(master, settings, its_doors)
-    master.reserved = []
+    master.start_pools(doors)
     with (
         contextlib.closing(master.admin),
         service_manager.reporting(master),

@@ -6,7 +6,6 @@ who is at the other end decides, on both sides.
 
 import math
 import os
-import pwd
 import re
 import socket
 import struct
@@ -14,7 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+from fpm.system.descriptors import peer_credentials
+from fpm.system.privileges import user_name
+
 _TIMEVAL = struct.Struct("ll")
 _FULL_BACKLOG_PATIENCE = 2.0
 
@@ -31,15 +32,13 @@ class Master:
 
     @property
     def user(self) -> str:
-        try:
-            return pwd.getpwuid(self.uid).pw_name
-        except KeyError:
-            return f"uid {self.uid}"
+        name = user_name(self.uid)
+        return f"uid {name}" if name.isdecimal() else name
 
     def connect(self) -> socket.socket:
         """Raise OSError if the master has gone, also if another process has taken its name."""
         sock = _connect(self.name, _FULL_BACKLOG_PATIENCE)
-        if _peer(sock) != (self.pid, self.uid):
+        if peer_credentials(sock) != (self.pid, self.uid):
             sock.close()
             raise ConnectionRefusedError("another process has its control socket")
         return sock
@@ -55,7 +54,7 @@ def bind_control_socket() -> socket.socket:
 
 def is_operator(sock: socket.socket) -> bool:
     """Whether the peer is a local process of root or of this process's user."""
-    return sock.family == socket.AF_UNIX and _peer(sock)[1] in (0, os.geteuid())
+    return sock.family == socket.AF_UNIX and peer_credentials(sock)[1] in (0, os.geteuid())
 
 
 def find_master(pid: int | None) -> Master:
@@ -95,7 +94,7 @@ def _running_masters(pid: int | None) -> list[Master]:
     for name, named_pid in names.items():
         # The patience is shared, so that many sockets that never accept cost no more than one.
         with suppress(OSError), _connect(name, _FULL_BACKLOG_PATIENCE / len(names)) as sock:
-            master = Master(name, *_peer(sock))
+            master = Master(name, *peer_credentials(sock))
             if master.pid == int(named_pid):
                 masters.append(master)
     return masters
@@ -112,9 +111,3 @@ def _connect(name: str, patience: float) -> socket.socket:
         sock.close()
         raise
     return sock
-
-
-def _peer(sock: socket.socket) -> tuple[int, int]:
-    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, uid, _ = _CREDENTIALS.unpack(packed)
-    return pid, uid

@@ -32,6 +32,13 @@ def receive_packet(sock: socket.socket, size: int, room: int) -> tuple[bytes, li
     return data, descriptors.tolist(), sender
 
 
+def peer_credentials(sock: socket.socket) -> tuple[int, int]:
+    """The pid and uid at the other end of a unix socket."""
+    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(packed)
+    return pid, uid
+
+
 def close_all(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)

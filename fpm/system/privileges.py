@@ -1,4 +1,4 @@
-"""Who a pool runs as, the limits it runs under, and why it cannot reach a file."""
+"""Who a pool runs as, and the limits that it runs under."""
 
 import contextlib
 import grp
@@ -10,10 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fpm.system import acl
-
 _MAX_ID = 2**32 - 2  # one more means "leave unchanged" to the kernel
-_MAX_SYMLINKS = 40
 
 
 class PrivilegeError(Exception):
@@ -63,6 +60,11 @@ def group_name(gid: int) -> str:
         return grp.getgrgid(gid).gr_name
     except KeyError:
         return str(gid)
+
+
+def describe_ownership(status: os.stat_result) -> str:
+    owner = f"{user_name(status.st_uid)}:{group_name(status.st_gid)}"
+    return f"owner {owner}, mode {status.st_mode & 0o7777:04o}"
 
 
 def primary_gid(uid: int) -> int | None:
@@ -179,48 +181,3 @@ def _become(identity: Identity) -> None:
             os.setresgid(gid, gid, gid)
         if os.getresuid() != (uid, uid, uid):
             os.setresuid(uid, uid, uid)
-
-
-def explain_denial(path: str, identity: Identity) -> str | None:
-    """Name the first thing on the way to `path` that file permissions deny to this identity.
-
-    A file that anyone may run counts as a program, and any other is to be read.
-    """
-    if identity.uid == 0:
-        return None
-    gids = {identity.gid, *identity.groups}
-    with contextlib.suppress(OSError):  # a missing file is no denial
-        for place, wanted, verb in _rights_needed(path):
-            if not acl.allows(str(place), identity.uid, gids, wanted):
-                described = describe_ownership(place.stat())
-                return f"user {identity.name} may not {verb} {place} ({described})"
-    return None
-
-
-def describe_ownership(status: os.stat_result) -> str:
-    owner = f"{user_name(status.st_uid)}:{group_name(status.st_gid)}"
-    return f"owner {owner}, mode {status.st_mode & 0o7777:04o}"
-
-
-def _rights_needed(path: str) -> Iterator[tuple[Path, int, str]]:
-    """Walk as the kernel does, through both the folder of a symlink and those of its target."""
-    place = Path("/")
-    ahead = list(Path(path).absolute().parts)
-    symlinks = 0
-    while ahead:
-        if not place.is_dir() or symlinks > _MAX_SYMLINKS:
-            return
-        yield place, os.X_OK, "enter"
-        step = place / ahead.pop(0)
-        if step.is_symlink():
-            symlinks += 1
-            ahead[:0] = step.readlink().parts
-        else:
-            place = Path(os.path.normpath(step))
-    if place.is_dir():
-        yield place, os.X_OK, "enter"
-        yield place, os.R_OK, "read"
-    elif place.stat().st_mode & 0o111:
-        yield place, os.X_OK, "run"
-    else:
-        yield place, os.R_OK, "read"

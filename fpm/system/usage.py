@@ -18,18 +18,13 @@ def _measure(pid: int, read: Callable[[psutil.Process], _Figure]) -> _Figure | N
 
 
 def resident_memory(pid: int) -> int | None:
-    """Bytes in RAM, shared ones included: a cheap upper bound for the two figures below."""
+    """Bytes in RAM, shared ones included: a cheap upper bound for the private size."""
     return _measure(pid, lambda process: process.memory_info().rss)
 
 
 def private_memory(pid: int) -> int | None:
     """Bytes that no other process shares. The kernel walks the page tables to count them."""
     return _measure(pid, lambda process: process.memory_full_info().uss)
-
-
-def proportional_memory(pid: int) -> int | None:
-    """Private bytes plus a fair part of the shared ones, so that a pool's figures add up."""
-    return _measure(pid, lambda process: process.memory_full_info().pss)
 
 
 def cpu_seconds(pid: int) -> float | None:

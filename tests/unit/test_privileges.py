@@ -8,13 +8,8 @@ from pathlib import Path
 import pytest
 
 from fpm.system import acl
-from fpm.system.privileges import (
-    Confinement,
-    Identity,
-    PrivilegeError,
-    explain_denial,
-    find_identity,
-)
+from fpm.system.denial import explain_denial
+from fpm.system.privileges import Confinement, Identity, PrivilegeError, find_identity
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can change user or root")
 STRANGER = Identity(54321, 54322, (54322, 54323), "54321", "")

@@ -78,16 +78,15 @@ def test_modules_for_workers_do_not_load_psutil():
 
 def test_usage_of_a_live_process():
     ballast = b"x" * (32 << 20)
-    for measure in (usage.private_memory, usage.proportional_memory, usage.resident_memory):
+    for measure in (usage.private_memory, usage.resident_memory):
         assert measure(os.getpid()) > len(ballast)
     before = os.times()
     assert usage.cpu_seconds(os.getpid()) >= before.user + before.system - 0.03
 
 
 def test_usage_of_a_process_that_has_gone_is_none():
-    measures = [usage.private_memory, usage.proportional_memory]
-    measures += [usage.resident_memory, usage.cpu_seconds]
+    measures = [usage.private_memory, usage.resident_memory, usage.cpu_seconds]
     with subprocess.Popen(["true"]) as child:
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        assert [measure(child.pid) for measure in measures] == [None] * 4
-    assert [measure(child.pid) for measure in measures] == [None] * 4
+        assert [measure(child.pid) for measure in measures] == [None] * 3
+    assert [measure(child.pid) for measure in measures] == [None] * 3

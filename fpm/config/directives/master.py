@@ -34,7 +34,7 @@ class GlobalSettings:
         "notice",
         "The least severe messages that are logged.",
     )
-    log_limit: int = directive("log_limit", integer(512), "1024", "Longest log line, in bytes.")
+    log_limit: int = directive("log_limit", integer(512), "1024", "Most characters in a log line.")
     syslog_ident: str = directive("syslog.ident", kinds.TOKEN, "fpm", "Program name in syslog.")
     syslog_facility: str = directive(
         "syslog.facility", choice(*_FACILITIES), "daemon", "Facility in syslog."
