@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fpm.worker.connection import Connection
 
-LONGEST_HOLD = 0.0005  # or until the call that is running then has ended, or is seen to be slow
+LONGEST_HOLD = 0.001  # or until the call that is running then has ended, or is seen to be slow
 
 
 class Batch(deque[tuple["Connection", bytes]]):
