@@ -17,11 +17,14 @@ from fpm.gateway.exchange import Exchange
 from fpm.gateway.scope import AsgiApp, Scope, make_scope
 from fpm.gateway.websocket import WebSocketExchange, asks_for_websocket
 from fpm.ipc.scoreboard import AVAILABLE, POLLED_AT
+from fpm.worker.batch import LONGEST_HOLD
 from fpm.worker.connection import HEAD, Connection
 from fpm.worker.post import Post
 from fpm.worker.switchboard import MAX_EVENTS, Doze, Switchboard
 
 _BLOCKED_AFTER = 0.05
+# An app that blocks its loop for this long gets no batches for a while.
+_HARMFUL_HOLD, _BATCH_PAUSE = 0.01, 1.0
 _UNWIND_SECONDS = 1.0  # for cancelled tasks to clean up
 
 
@@ -41,6 +44,7 @@ class EventedWorker(Switchboard):
         self._probed_at: float | None = None  # while the loop has yet to answer the watchdog
         self._answered_at = 0.0
         self._is_blocked = False
+        self._held_since = self._batch_again_at = 0.0
 
     async def run(self) -> None:
         self._loop.add_reader(self.epoll.fileno(), self._on_events)
@@ -54,7 +58,13 @@ class EventedWorker(Switchboard):
     def _on_events(self) -> None:
         with self.baton:
             self.is_asleep = False
+            if self.is_batching:
+                self.end_batch()
+            running = len(self.running)
             self.turn(self.epoll.poll(0, MAX_EVENTS))
+            if len(self.running) > running + 1 and self.now > self._batch_again_at:
+                self.is_batching, self._held_since = True, self.now
+                self._loop.call_soon(self._after_first_steps)
             self.is_asleep = True
             self.cells[POLLED_AT] = self.now
             if self.is_watchdog_dozing:
@@ -98,6 +108,20 @@ class EventedWorker(Switchboard):
     def _finish(self, exchange: Exchange) -> None:
         with self.baton:
             self.end(exchange)
+            if self.is_batching and self.now - self._held_since > LONGEST_HOLD:
+                self._send_batch()
+
+    def _after_first_steps(self) -> None:
+        with self.baton:
+            self.now = monotonic()
+            self._send_batch()
+            self.is_batching = False
+
+    def _send_batch(self) -> None:
+        if self.batch and self.now - self._held_since > _HARMFUL_HOLD:
+            self._batch_again_at = self.now + _BATCH_PAUSE
+        self._held_since = self.now
+        self.batch.send()
 
     def abandon(self, exchange: Exchange, status: int) -> None:
         super().abandon(exchange, status)
@@ -143,6 +167,7 @@ class EventedWorker(Switchboard):
         self._is_blocked = self.is_slow = True
         self.cells[AVAILABLE] = 0.0
         self.intake.pause()
+        self.end_batch()
         for stream in self.sending:
             stream.push()
         if self.waiting.should_share(self._probed_at or now):
