@@ -87,7 +87,8 @@ def open_conveyor() -> tuple[socket.socket, socket.socket]:
 def receive(sock: socket.socket) -> Handoff | None:
     """The next connection, or None if none waits. Have two descriptors to spare."""
     try:
-        packet, descriptors, _ = receive_packet(sock, _MAX_PACKET, 2)
+        # The feed's own flag is shared with the workers, and any of them could clear it.
+        packet, descriptors, _ = receive_packet(sock, _MAX_PACKET, 2, socket.MSG_DONTWAIT)
     except (BlockingIOError, ConnectionError):
         return None
     try:

@@ -18,10 +18,12 @@ def send_packet(sock: socket.socket, data: bytes, descriptors: Sequence[int]) ->
     sock.sendmsg([data], rights if descriptors else [], socket.MSG_NOSIGNAL)
 
 
-def receive_packet(sock: socket.socket, size: int, room: int) -> tuple[bytes, list[int], int]:
+def receive_packet(
+    sock: socket.socket, size: int, room: int, flags: int = 0
+) -> tuple[bytes, list[int], int]:
     """The data, up to about `room` descriptors, and the sender's pid if SO_PASSCRED is on."""
     space = socket.CMSG_SPACE(4 * room if room else _CREDENTIALS.size)
-    data, ancillary, _, _ = sock.recvmsg(size, space, socket.MSG_CMSG_CLOEXEC)
+    data, ancillary, _, _ = sock.recvmsg(size, space, flags | socket.MSG_CMSG_CLOEXEC)
     descriptors = array("i")
     sender = 0
     for _, kind, payload in ancillary:

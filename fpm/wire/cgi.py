@@ -93,7 +93,7 @@ class CgiWire(Wire):
 
     def _request(self, head: bytes, block: bytes, peer: Origin) -> Request:
         layout = self._expected
-        if match := layout.stencil(block.decode("latin-1"), 0, len(block)):
+        if match := layout.stencil(block.decode("latin-1")):
             groups = match.groups()
             values = groups[1::2]
         if not match or not self.sizes.agree(groups[::2], values):

@@ -11,7 +11,7 @@ from fpm.wire.response import ResponseHead
 from fpm.wire.stencil import Sizes
 
 VERSION = 1
-BEGIN_REQUEST, ABORT_REQUEST, END_REQUEST, PARAMS, STDOUT = 1, 2, 3, 4, 6
+BEGIN_REQUEST, END_REQUEST, PARAMS, STDOUT = 1, 3, 4, 6
 GET_VALUES, GET_VALUES_RESULT, UNKNOWN_TYPE = 9, 10, 11
 RESPONDER = 1
 KEEP_CONN = 1

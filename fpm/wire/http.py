@@ -57,13 +57,14 @@ class Http(Wire):
         self._expected = _HeadLayout(())
         # h11 is chosen in order to have it read every head.
         self._sightings_to_compile = inf if settings.http_parser == "h11" else SIGHTINGS_TO_COMPILE
+        self._stencil_reach = min(self.max_head, 8192)  # so as not to decode a body
         self._valid_host = ""
         self._date = b""
         self._date_expires = 0.0
 
     def parse(self, data: bytes, origin: Origin, seen: int = 0) -> Request | None:
         layout = self._expected
-        if not seen and (match := layout.stencil(data.decode("latin-1"), 0, self.max_head)):
+        if not seen and (match := layout.stencil(data[: self._stencil_reach].decode("latin-1"))):
             head = data[: match.end()]
             method, target, version, *values = match.groups()
         elif 4 <= (size := data.find(b"\r\n\r\n", seen and max(seen - 3, 0)) + 4) <= self.max_head:

@@ -28,7 +28,7 @@ class Request(Struct, gc=False):
     """Text is Latin-1, so that it maps back to the bytes that were sent."""
 
     wire: Wire
-    head: bytes  # as it arrived, so that another process can parse it again
+    head: bytes  # as it arrived, with `body`, so that another process can parse it again
     line: bytes  # begins with the method and the target
     method: str
     target: str
@@ -41,7 +41,8 @@ class Request(Struct, gc=False):
     layout: Layout
     values: Sequence[str]  # in the order of the layout
     keep_alive: bool
-    decoder: Decoder | None = None  # None if there is no body
+    decoder: Decoder | None = None  # None if there is no body, or it is in `body`
+    body: bytes = b""
     length: int = 0  # of the body, where it is declared
     expects_continue: bool = False
     fastcgi_id: int = 1
@@ -60,6 +61,12 @@ class Request(Struct, gc=False):
         """Whether a header that is a list, such as Connection, holds this word."""
         value = (self.header(name) or "").lower()
         return value == token or token in [word.strip(" \t") for word in value.split(",")]
+
+    def absorb_body(self, data: bytes) -> None:
+        """Take a body of declared length that came whole with the head, as most do."""
+        end = len(self.head) + self.length
+        self.head, self.body = data[:end], data[len(self.head) : end]
+        self.decoder, self.expects_continue = None, False
 
     def has_unread_body(self) -> bool:
         return self.decoder is not None and not self.decoder.done

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 
-Stencil = Callable[[str, int, int], re.Match[str] | None]
+Stencil = Callable[[str], re.Match[str] | None]
 
 # Compiling takes about a millisecond, which this many requests repay.
 SIGHTINGS_TO_COMPILE = 256
@@ -19,7 +19,7 @@ _REQUEST_LINE = r"([A-Z]++) (/[!-~]*+) (HTTP/1\.[01])\r\n"
 _HEADER_VALUE = r"([!-~\x80-\xff][\t -~\x80-\xff]*+)(?<![\t ])\r\n"
 
 
-def no_stencil(text: str, start: int, end: int) -> None:
+def no_stencil(text: str) -> None:
     return None
 
 

@@ -33,6 +33,7 @@ def asks_for_websocket(request: Request) -> bool:
         request.wire.name == "http"
         and request.method == "GET"
         and request.decoder is None
+        and not request.body
         and request.has_token("upgrade", "websocket")
         and request.has_token("connection", "upgrade")
     )

@@ -13,7 +13,7 @@ from fpm.config.listen import Protocol
 from fpm.gateway.exchange import ClientGone, Exchange
 from fpm.system.descriptors import await_events, half_close, reset_on_close
 from fpm.wire.base import Wire
-from fpm.wire.bodies import Tunnel
+from fpm.wire.bodies import Sized, Tunnel
 from fpm.wire.errors import Interjection, Refusal
 from fpm.wire.http import CONTINUE
 from fpm.wire.proxy_header import read_proxy_header
@@ -36,7 +36,7 @@ LINGERING = 5  # reading on for a while, since closing with unread data would re
 
 LINGER_SECONDS = 2.0
 
-_HEAD_READ = 64 * 1024
+_HEAD_READ = 120 * 1024  # malloc maps anything much larger afresh, at each read
 _BODY_READ = 256 * 1024
 _MAX_PIPELINED = 64 * 1024
 
@@ -103,6 +103,8 @@ class Connection(Stream, eq=False):
         if request is None:
             self._await_head(data, seen)
             return
+        if type(request.decoder) is Sized and len(data) >= len(request.head) + request.length:
+            request.absorb_body(data)
         self.request = request
         self.pending = data[len(request.head) :]
         if request.script in self.board.page_paths and self.board.hand_on(self, awaits_page=True):

@@ -31,6 +31,19 @@ class SpoolSpace:
         self._cells[SPOOLED] += size
 
 
+class WholeBody(io.BytesIO):
+    """One that came with its head, and needs no spool."""
+
+    def open(self) -> IO[bytes]:
+        return self
+
+    def position(self) -> int:
+        return self.tell()
+
+    def close(self) -> None:
+        """It holds nothing that must be given back, and the watchdog may still ask."""
+
+
 class Spool:
     def __init__(self, space: SpoolSpace) -> None:
         self.size = 0

@@ -36,7 +36,7 @@ from fpm.worker.departure import Departure
 from fpm.worker.intake import Intake
 from fpm.worker.pace import SLOW_CALL
 from fpm.worker.post import Post
-from fpm.worker.spool import Spool, SpoolSpace
+from fpm.worker.spool import Spool, SpoolSpace, WholeBody
 from fpm.worker.stream import Stream
 from fpm.worker.waiting_room import WaitingRoom
 
@@ -73,7 +73,9 @@ class Switchboard(ABC):
         self.connections: dict[int, Connection] = {}
         self.sending: set[Stream] = set()  # those with an outbox
         self.waiting = WaitingRoom(self)
-        self.running: dict[Exchange, Spool | None] = {}  # and their bodies, oldest first
+        self.running: dict[
+            Exchange, Spool | WholeBody | None
+        ] = {}  # and their bodies, oldest first
         self.abandoned: set[Exchange] = set()  # cut off, though the app may still be at them
         self.batch = Batch()
         self.is_batching = False
@@ -217,10 +219,13 @@ class Switchboard(ABC):
         else:
             self.start(connection)
 
-    def begin(self, connection: Connection, exchange: Exchange) -> Spool | None:
+    def begin(self, connection: Connection, exchange: Exchange) -> Spool | WholeBody | None:
         """Count the request as running, and return its body so far."""
-        body = connection.body
-        connection.body = None
+        body: Spool | WholeBody | None = connection.body
+        if body is not None:
+            connection.body = None
+        elif exchange.request.body:
+            body = WholeBody(exchange.request.body)
         connection.phase = RUNNING
         connection.exchange = exchange
         running = self.running
