@@ -164,7 +164,7 @@ def test_a_workers_own_children_obey_term_and_its_daemons_end_with_it(serve, fol
         import multiprocessing.util
         def get_spawn():
             brief, lasting = (
-                multiprocessing.Process(target=hold, args=[name], daemon=True)
+                multiprocessing.get_context("fork").Process(target=hold, args=[name], daemon=True)
                 for name in ("never", "helper")
             )
             brief.start()
