@@ -10,7 +10,7 @@ from websockets.asyncio.client import connect
 from bench import browser, wrk
 from bench.case import CPU, ERRORS, P99, RATE, Figures, Rounds, Trial
 from bench.processes import own_cpu
-from bench.servers import Setup
+from bench.servers import MARKS, Setup
 from bench.site import Site, serve
 from bench.traffic import percentile
 
@@ -55,7 +55,13 @@ def requests(load: wrk.Load) -> Trial:
         with serve(setup) as site:
             prepare(site, load)
             while True:
-                yield one_round(site, load, seconds)
+                figures = one_round(site, load, seconds)
+                if setup.server in MARKS:
+                    site.process.suspend()  # fastpysgi spins while idle, on the others' core
+                try:
+                    yield figures
+                finally:
+                    site.process.resume()
 
     return trial
 

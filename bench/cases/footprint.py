@@ -71,8 +71,8 @@ def gigabyte_each_way(site: Site, _: float) -> Figures:
     added = watch_peak_memory(site.process)
     figures: Figures = {}
     for column, move in ((UP, upload), (DOWN, download)):
-        small = statistics.median(timed(move, 10**8) for _ in range(3))
-        large = timed(move, 10**9)
+        # The best of three, since a virtual machine's first use of fresh page cache is slow.
+        small, large = (min(timed(move, size) for _ in range(3)) for size in (10**8, 10**9))
         figures |= {f"1 GB {move.__name__} s": large, column: large / small}
     return figures | {ADDED: added()}
 

@@ -35,6 +35,14 @@ def raise_descriptor_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
+def keep_some_free_memory() -> None:
+    """Once glibc has freed a block this large, it keeps twice as much for reuse.
+
+    Otherwise it gives back each request's buffers, and the next request faults them in again.
+    """
+    bytes(1024 * 1024)
+
+
 def describe_exit(wait_status: int) -> str:
     """Finish the sentence "child 123 ..." for a status from `os.waitpid`."""
     if os.WIFEXITED(wait_status):

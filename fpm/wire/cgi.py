@@ -1,8 +1,9 @@
 """Requests that a proxy has already parsed into CGI variables: FastCGI and uwsgi."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import compress
 from operator import itemgetter
 from typing import ClassVar
 
@@ -18,6 +19,7 @@ from fpm.wire.stencil import SIGHTINGS_TO_COMPILE, Sizes, variable_stencil
 _PROXY_VARIABLES = 64  # allowed beside request.max_headers
 _SIGHTINGS_PER_SAMPLE = 8
 _BODY_KEYS = ("CONTENT_TYPE", "CONTENT_LENGTH")
+_BODY_HEADERS = (b"content-type", b"content-length")
 
 _READ_VARIABLES = (
     "REQUEST_METHOD", "REQUEST_URI", "QUERY_STRING", "SERVER_PROTOCOL",
@@ -38,7 +40,8 @@ class _VariableLayout(Layout):
             for position, key in enumerate(keys)
         ]
         super().__init__(keys, headers)
-        self._headers = [(at, keys[at] in _BODY_KEYS) for at, name in enumerate(headers) if name]
+        self._headers = [name is not None for name in headers]
+        self._has_body_keys = any(key in _BODY_KEYS for key in keys)
         for name, value in (constants or {}).items():
             if (key := _visible_key(name, trust_remote_user)) != HIDDEN:
                 self.constants[key] = value
@@ -50,12 +53,11 @@ class _VariableLayout(Layout):
         self.compiled: _VariableLayout | None = None
         self.compiled_constants = -1
 
-    def header_pairs(self, values: Sequence[str]) -> list[tuple[bytes, bytes]]:
-        return [
-            (name, values[at].encode("latin-1"))
-            for name, (at, is_unsent_if_empty) in zip(self.raw_names, self._headers)  # noqa: B905
-            if values[at] or not is_unsent_if_empty
-        ]
+    def header_pairs(self, values: Iterable[str]) -> list[tuple[bytes, bytes]]:
+        pairs = super().header_pairs(compress(values, self._headers))
+        if self._has_body_keys:  # which a proxy sends empty if there is no body
+            return [pair for pair in pairs if pair[1] or pair[0] not in _BODY_HEADERS]
+        return pairs
 
 
 def _visible_key(name: str, trust_remote_user: bool) -> str:

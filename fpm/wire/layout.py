@@ -4,7 +4,7 @@ A site sees few distinct sequences of names, however much the values vary. So a 
 one lookup here, in place of a translation and several checks for each of its fields.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Any, Generic, TypeVar
 
@@ -50,7 +50,7 @@ class Layout:
                 variables[key] = separator.join([values[at] for at in positions])
             variables.pop(HIDDEN, None)
 
-    def header_pairs(self, values: Sequence[str]) -> list[tuple[bytes, bytes]]:
+    def header_pairs(self, values: Iterable[str]) -> list[tuple[bytes, bytes]]:
         return [*zip(self.raw_names, map(str.encode, values, _LATIN_1))]  # noqa: B905
 
 

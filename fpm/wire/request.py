@@ -28,7 +28,7 @@ class Request(Struct, gc=False):
     """Text is Latin-1, so that it maps back to the bytes that were sent."""
 
     wire: Wire
-    head: bytes  # as it arrived, with `body`, so that another process can parse it again
+    head: bytes  # as it arrived, so that another process can parse it again
     line: bytes  # begins with the method and the target
     method: str
     target: str
@@ -62,11 +62,11 @@ class Request(Struct, gc=False):
         value = (self.header(name) or "").lower()
         return value == token or token in [word.strip(" \t") for word in value.split(",")]
 
-    def absorb_body(self, data: bytes) -> None:
-        """Take a body of declared length that came whole with the head, as most do."""
-        end = len(self.head) + self.length
-        self.head, self.body = data[:end], data[len(self.head) : end]
+    def absorb_body(self, data: bytes) -> bytes:
+        """Take a body that came whole with the head, as most do, and return what follows it."""
+        self.body = data[: self.length]
         self.decoder, self.expects_continue = None, False
+        return data[self.length :]
 
     def has_unread_body(self) -> bool:
         return self.decoder is not None and not self.decoder.done

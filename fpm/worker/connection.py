@@ -103,10 +103,10 @@ class Connection(Stream, eq=False):
         if request is None:
             self._await_head(data, seen)
             return
-        if type(request.decoder) is Sized and len(data) >= len(request.head) + request.length:
-            request.absorb_body(data)
         self.request = request
         self.pending = data[len(request.head) :]
+        if type(request.decoder) is Sized and len(self.pending) >= request.length:
+            self.pending = request.absorb_body(self.pending)
         if request.script in self.board.page_paths and self.board.hand_on(self, awaits_page=True):
             return
         if request.decoder is None:

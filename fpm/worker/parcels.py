@@ -36,7 +36,9 @@ def send_away(connection: Connection, returns: socket.socket, since: float, for_
         or (request is not None and _is_whole(connection, request)),
         awaits_page=for_page,
     )
-    data = connection.pending if request is None else request.head + connection.pending
+    data = (
+        connection.pending if request is None else request.head + request.body + connection.pending
+    )
     if request is not None and body is not None:
         parcel.decoder = msgspec.msgpack.encode(request.decoder)
         parcel.expects_continue = request.expects_continue

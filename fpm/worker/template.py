@@ -18,7 +18,7 @@ from fpm.ipc.channel import Channel
 from fpm.ipc.messages import Exited, Fork, Kill, Load, Loaded, Unshareable
 from fpm.ipc.scoreboard import ROWS
 from fpm.system.descriptors import close_all
-from fpm.system.processes import die_with_parent, set_dumpable
+from fpm.system.processes import die_with_parent, keep_some_free_memory, set_dumpable
 from fpm.worker import fork_safety, life
 from fpm.worker.application import Application, check_hooks, prepare_imports, run_hook
 from fpm.worker.exiting import discard_output, exit_process, find_open_files, flush_files
@@ -185,6 +185,7 @@ def main(descriptor: int) -> None:
         return
     setproctitle(f"fpm: template {order.settings.name}")
     set_dumpable(order.is_dumpable)
+    keep_some_free_memory()
     os.environ["FPM_POOL"] = order.settings.name
     sys.argv[:] = ["fpm"]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -110,3 +110,20 @@ def test_a_bare_lf_in_a_request_line_is_refused_and_harms_no_other(start, head):
 
     assert server.request("POST", "/", bytes(1000)).status == 200
     assert server.get().status == 200
+
+
+@pytest.mark.parametrize("size", [10, 50_000])
+def test_a_post_that_came_whole_moves_to_a_free_worker_with_its_body(serve, folder, size):
+    server = serve("tests.apps.puppet:wsgi", "--workers", 1, listen="unix")
+    with server.connect() as slow, server.connect() as other:
+        busy = other.get().header("x-pid")
+        slow.send("GET", "/?hold=go")
+        wait_until((folder / "go.held").exists)
+        other.send("POST", "/", b"x" * size)
+        server.admin.order("/admin/scale", workers=2)
+
+        response = other.receive()
+
+        assert response.body == b"x" * size
+        assert response.header("x-pid") != busy
+        (folder / "go").touch()
