@@ -1,5 +1,6 @@
 """A root master with several pools: who each runs as, and what it cannot reach."""
 
+import contextlib
 import grp
 import json
 import os
@@ -94,7 +95,11 @@ def files_of(pid):
     links = [*Path(f"/proc/{pid}/fd").iterdir()]
     links = [link for link in links if not re.match("anon_inode|/dev/null", os.readlink(link))]
     maps = map(str.split, Path(f"/proc/{pid}/maps").read_text().splitlines())
-    return {link.stat().st_ino for link in links} | {int(m[4]) for m in maps if m[1] == "rw-s"}
+    inodes = {int(m[4]) for m in maps if m[1] == "rw-s"}
+    for link in links:
+        with contextlib.suppress(FileNotFoundError):  # a client's connection has just closed
+            inodes.add(link.stat().st_ino)
+    return inodes
 
 
 @pytest.mark.parametrize(("pool", "other"), PAIRS)
