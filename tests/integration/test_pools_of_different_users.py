@@ -92,13 +92,12 @@ def processes_of(server, pool):
 
 def files_of(pid):
     """What it has open or mapped, but for /dev/null and the kernel's files with no identity."""
-    links = [*Path(f"/proc/{pid}/fd").iterdir()]
-    links = [link for link in links if not re.match("anon_inode|/dev/null", os.readlink(link))]
     maps = map(str.split, Path(f"/proc/{pid}/maps").read_text().splitlines())
     inodes = {int(m[4]) for m in maps if m[1] == "rw-s"}
-    for link in links:
+    for link in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # a client's connection has just closed
-            inodes.add(link.stat().st_ino)
+            if not re.match("anon_inode|/dev/null", os.readlink(link)):
+                inodes.add(link.stat().st_ino)
     return inodes
 
 
