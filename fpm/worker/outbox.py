@@ -9,7 +9,7 @@ from typing import cast
 from fpm.gateway.exchange import FileSlice
 from fpm.wire.base import Buffer
 
-_MAX_BUFFERS = 256  # in one write
+MAX_BUFFERS = 256  # in one write
 _MAX_FILE_WRITE = 4 * 1024 * 1024  # so that one fast download cannot hold up the others
 
 
@@ -40,7 +40,7 @@ class Outbox:
 
     def _send_buffers(self, connection: int) -> None:
         run = takewhile(lambda part: not isinstance(part, FileSlice), self.parts)
-        buffers = cast(list[Buffer], list(islice(run, _MAX_BUFFERS)))
+        buffers = cast(list[Buffer], list(islice(run, MAX_BUFFERS)))
         sent = os.writev(connection, buffers)
         self.size -= sent
         rest = unsent(buffers, sent)

@@ -17,7 +17,7 @@ from msgspec import Struct
 from fpm.gateway.exchange import ClientGone, FileSlice
 from fpm.system.descriptors import await_events, reset_on_close, void
 from fpm.wire.base import Buffer
-from fpm.worker.outbox import Outbox, unsent
+from fpm.worker.outbox import MAX_BUFFERS, Outbox, unsent
 
 if TYPE_CHECKING:
     from fpm.worker.switchboard import Switchboard
@@ -26,7 +26,6 @@ UNWATCHED = -1
 
 _BACKLOG_PER_RESPONSE = 4 * 1024 * 1024
 _BACKLOG_PER_WORKER = 64 * 1024 * 1024
-_MAX_DIRECT_BUFFERS = 256
 _BURST_GAP = 0.0001  # pieces that follow each other this closely are written together
 _BURST_BYTES = 64 * 1024
 _BURST_PIECES = 128
@@ -98,7 +97,7 @@ class Stream(Struct, eq=False, gc=False, kw_only=True):
     def write_parts(self, parts: Sequence[Buffer | FileSlice]) -> None:
         if not parts:
             return
-        is_direct = len(parts) <= _MAX_DIRECT_BUFFERS and not isinstance(parts[0], FileSlice)
+        is_direct = len(parts) <= MAX_BUFFERS and not isinstance(parts[0], FileSlice)
         if self.outbox is None and is_direct:
             buffers = cast(list[Buffer], parts)
             try:

@@ -29,7 +29,6 @@ class LogFile:
     ) -> None:
         self.target = target
         self._format_notice = format_notice
-        self._opener = opener
         self._outlet: Outlet | None = opener(target)
         self._buffer = bytearray()
         self._dropped_lines = 0
