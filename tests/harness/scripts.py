@@ -68,6 +68,10 @@ def wait_until_gone(server, pids):
     wait_until(have_gone, f"workers {pids} to end")
 
 
+def wait_for_no_workers(server):
+    wait_until(lambda: not server.status()["workers"], "the pool to empty")
+
+
 def wait_until_settled(server):
     """Until no worker is starting, draining or on old code."""
 

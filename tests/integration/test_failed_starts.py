@@ -5,6 +5,7 @@ import signal
 from tests.harness.scripts import (
     begin_held_request,
     templates,
+    wait_for_no_workers,
     wait_until_gone,
     wait_until_held,
     write_app,
@@ -37,6 +38,7 @@ def test_an_empty_ondemand_pool_recovers_without_a_request(serve, folder, cleanu
     """A load balancer sends none while /readyz fails."""
     write_app(folder, NEEDS_A_DATABASE)
     server = serve("app:asgi", "-w", 1, pm="ondemand", pm__process_idle_timeout="200ms")
+    wait_for_no_workers(server)  # the first has been told to go, but may yet take a request
     client = begin_held_request(server, "request", cleanup)
     workers = server.workers()
     (folder / "outage").touch()

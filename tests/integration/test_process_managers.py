@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.harness.held_requests import HeldRequests
+from tests.harness.scripts import wait_for_no_workers
 from tests.harness.server import FPM
 from tests.harness.traffic import Traffic
 from tests.harness.waiting import wait_until
@@ -24,10 +25,6 @@ def dynamic(least, most, ceiling):
 
 def ondemand(ceiling, idle_timeout):
     return {"pm": "ondemand", "pm__max_children": ceiling, "pm__process_idle_timeout": idle_timeout}
-
-
-def wait_for_no_workers(server):
-    wait_until(lambda: not server.status()["workers"], "the pool to empty")
 
 
 @pytest.mark.parametrize(

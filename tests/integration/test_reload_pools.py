@@ -11,6 +11,7 @@ from tests.harness.scripts import (
     SYNTAX_ERROR,
     begin_held_request,
     reload,
+    wait_for_no_workers,
     wait_until_gone,
     wait_until_held,
     wait_until_settled,
@@ -193,13 +194,13 @@ def test_an_idle_ondemand_pool_tries_the_new_code_before_it_accepts_it(site, fol
     assert "no database" in reload(server)
     write_app(folder, "def get_who(): return 'new'")
     assert reload(server) is None
-    wait_until(lambda: not server.status()["workers"], "the pool to be empty again")
+    wait_for_no_workers(server)
     assert site.who("a") == "new"
 
 
 def test_a_trial_that_hangs_keeps_no_request_from_the_old_code(site, folder):
     server = site.start(a={"app": "app:asgi", "pm": "ondemand"})
-    wait_until(lambda: not server.status()["workers"], "the pool to be empty")
+    wait_for_no_workers(server)
     write_app(folder, "def startup(): hold('trial')")
     server.signal(signal.SIGHUP)
     wait_until_held(folder, "trial")

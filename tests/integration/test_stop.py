@@ -13,6 +13,7 @@ from tests.harness.scripts import (
     begin_held_request,
     journal,
     reload,
+    wait_for_no_workers,
     wait_until_held,
     write_app,
 )
@@ -196,7 +197,7 @@ def test_a_signal_that_comes_while_the_master_sets_up_is_obeyed(serve, folder, n
 
 def test_an_ondemand_pool_starts_a_worker_for_its_backlog(serve, folder, cleanup):
     server = serve("tests.apps.puppet:wsgi", pm="ondemand", pm__max_children=2)
-    wait_until(lambda: not server.status()["workers"], "the pool to be empty")
+    wait_for_no_workers(server)
     server.signal(signal.SIGSTOP)
     waiting = post_five(server, cleanup)
     server.signal(signal.SIGTERM)
