@@ -119,7 +119,8 @@ def test_the_app_finds_an_ordinary_process(serve, folder, gateway):
         *(f"probe:{gateway}", "-w", 1, "--chdir", "site", "--access-log", folder / "access.log"),
         command=(*careless, "-m", "fpm"),
     )
-    clean = subprocess.check_output(["grep", "SigIgn", "/proc/self/status"], text=True)
+    ordinary = ["env", "--default-signal", "grep", "SigIgn", "/proc/self/status"]
+    clean = subprocess.check_output(ordinary, text=True)
     expected = {
         "path": str(folder / "site"),
         "descriptors": ["0", "1", "2", "3"],  # the last is the listing's own

@@ -1,5 +1,6 @@
 """A stop serves what has arrived, finishes what runs, and escalates at the deadline."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -150,7 +151,8 @@ def test_term_to_every_process_at_once_is_as_graceful(serve, folder, cleanup):
     server = serve("app:asgi", "-w", 2)
     slow = begin_held_request(server, "slow", cleanup)
     for process in [psutil.Process(server.pid), *server.descendants()]:
-        process.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):  # the master has stopped it already
+            process.terminate()
     server.wait_for_events("stop")
     (folder / "slow").touch()
 
