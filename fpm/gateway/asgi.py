@@ -99,7 +99,10 @@ class AsgiExchange(Conversation, eq=False):
                 self.is_complete = True  # raising would cost the app its background tasks
             self._finish()
         elif kind == "http.response.pathsend" and not self._is_finished:
-            await self._send_path(event["path"])
+            try:
+                await self._send_path(event["path"])
+            except ClientGone:
+                self.is_complete = True
             self._finish()
         else:
             raise BadResponse(f"the app sent {kind!r} out of turn")

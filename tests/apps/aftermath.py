@@ -7,7 +7,7 @@ import weakref
 
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
-from starlette.responses import PlainTextResponse, StreamingResponse
+from starlette.responses import FileResponse, PlainTextResponse, StreamingResponse
 from starlette.routing import Route
 
 from tests.apps.puppet import FOLDER
@@ -51,7 +51,10 @@ async def _order(request):
     (FOLDER / "begun").touch()
     while not (FOLDER / "left").exists():
         await asyncio.sleep(0.01)
-    return PlainTextResponse("ok", background=BackgroundTask((FOLDER / "done").touch))
+    background = BackgroundTask((FOLDER / "done").touch)
+    if request.query_params:
+        return FileResponse(__file__, background=background)
+    return PlainTextResponse("ok", background=background)
 
 
 async def _events(request):

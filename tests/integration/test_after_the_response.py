@@ -17,7 +17,7 @@ def test_nothing_of_a_failed_request_or_a_closed_websocket_stays(serve):
     wait_until(lambda: server.get().text == "0", "the requests to be freed")
 
 
-@pytest.mark.parametrize("path", ["/order", "/events"])
+@pytest.mark.parametrize("path", ["/order", "/order?file=1", "/events"])
 def test_starlette_runs_its_tasks_and_ends_its_streams_when_the_client_has_left(
     serve, folder, path
 ):
