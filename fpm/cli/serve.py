@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import import_module
 
 import click
 
@@ -44,6 +45,7 @@ def serve(
 
     APP is module:name, module (which tries `application`, then `app`) or module:factory().
     """
+    _import_asyncio_without_tls()
     from fpm.master import run
     from fpm.master.invocation import Invocation
 
@@ -63,6 +65,14 @@ def serve(
         except run.StartError as error:
             _complain(str(error))
             sys.exit(1)
+
+
+def _import_asyncio_without_tls() -> None:
+    """The master speaks none, and OpenSSL would be a tenth of its memory."""
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+        import_module("asyncio")
+        del sys.modules["ssl"]
 
 
 @click.command()

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from urllib.parse import quote, urlsplit
 
 from fpm.config.settings import PoolSettings
-from fpm.gateway.asgi import AsgiExchange
 from fpm.gateway.exchange import Exchange, FileSlice, Reporter
 from fpm.gateway.loading import LoadError
-from fpm.gateway.scope import AsgiApp, Scope, make_scope
 from fpm.gateway.wsgi import WsgiApp, WsgiExchange, WsgiGateway
 from fpm.ipc.messages import Level
 from fpm.wire.base import Buffer
@@ -17,7 +15,7 @@ from fpm.wire.http import Http
 from fpm.wire.request import Origin, Request
 
 
-class _Rehearsal:
+class Rehearsal:
     """A transport that discards the response, and a reporter that keeps the app's errors."""
 
     is_gone = False
@@ -52,21 +50,9 @@ class _Rehearsal:
 
 def warm_up_wsgi(app: WsgiApp, settings: PoolSettings, report: Reporter) -> None:
     for url in settings.warmup:
-        rehearsal = _Rehearsal(url, settings)
+        rehearsal = Rehearsal(url, settings)
         exchange = WsgiExchange(rehearsal.request, rehearsal, 0.0)
         WsgiGateway(app, settings, rehearsal.report).serve(exchange, io.BytesIO())
-        rehearsal.judge(exchange, report)
-
-
-async def warm_up_asgi(
-    app: AsgiApp, state: Scope, settings: PoolSettings, report: Reporter
-) -> None:
-    for url in settings.warmup:
-        rehearsal = _Rehearsal(url, settings)
-        exchange = AsgiExchange(rehearsal.request, rehearsal, 0.0)
-        await exchange.run(
-            app, make_scope(rehearsal.request, state), rehearsal.report, lambda _: None
-        )
         rehearsal.judge(exchange, report)
 
 

@@ -37,7 +37,7 @@ class Replies:
         self._settings = settings
         self._paths = {settings.pm_status_path, settings.ping_path} - {""}
         # The master may be root, so it reads clients' bytes with the parser that has no C in it.
-        self._protocols = Protocols(replace(settings, http_parser="h11"), lambda _: None)
+        self._protocols = Protocols(replace(settings, http_parser="h11"))
 
     def asks_for_page(self, parcel: Parcel, data: bytes) -> bool:
         if any(path.encode() in data for path in self._paths):

@@ -1,6 +1,5 @@
 """php-fpm's status and ping pages, with the keys, order and types that its monitors parse."""
 
-import html
 import json
 import time
 from collections.abc import Callable
@@ -174,6 +173,8 @@ def _html(pool: _Record, workers: list[_Record] | None) -> str:
 
 
 def _element(tag: str, text: str) -> str:
+    import html  # on use, for the size of its table of entities
+
     # XML forbids these two characters even when they are escaped.
     text = text.replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")
     return f"<{tag}>{html.escape(text)}</{tag}>"

@@ -1,6 +1,7 @@
 """The app and its hooks, loaded by the template or else by each worker."""
 
 import os
+import pkgutil
 import sys
 import time
 from collections.abc import Callable
@@ -29,7 +30,7 @@ class Application:
         if interface == "auto":
             interface = detect_interface(app, settings.app)
         if interface == "asgi":
-            import_module("fpm.worker.asgi_life")  # before the fork, so that workers share it
+            _import_asgi_support()  # before the fork, so that workers share it
         return cls(app, interface)
 
     def warm_up(self, settings: PoolSettings, report: Reporter) -> None:
@@ -37,6 +38,16 @@ class Application:
         if self.interface == "wsgi" and not self.is_warm:
             warm_up_wsgi(self.callable, settings, report)
             self.is_warm = True
+
+
+def _import_asgi_support() -> None:
+    try:
+        import_module("fpm.worker.asgi_life")
+    except Exception as error:
+        taken = {*sys.stdlib_module_names, "uvloop", "websockets"}
+        own = [m.name for m in pkgutil.iter_modules([os.getcwd()]) if m.name in taken]
+        hint = f"; the project's own {' or '.join(own)} hides a library, so rename it" * bool(own)
+        raise LoadError(f"cannot import what ASGI needs: {error}{hint}") from None
 
 
 def prepare_imports(settings: PoolSettings) -> None:

@@ -4,10 +4,11 @@ import asyncio
 
 import uvloop
 
+from fpm.gateway.asgi import AsgiExchange
 from fpm.gateway.lifespan import Lifespan
 from fpm.gateway.loading import LoadError
-from fpm.gateway.scope import AsgiApp
-from fpm.gateway.warmup import warm_up_asgi
+from fpm.gateway.scope import AsgiApp, Scope, make_scope
+from fpm.gateway.warmup import Rehearsal
 from fpm.worker.evented import EventedWorker
 from fpm.worker.post import Post
 from fpm.worker.service import in_service
@@ -26,7 +27,7 @@ async def _serve(post: Post, app: AsgiApp) -> bool:
     lifespan = Lifespan(app, post.settings.lifespan, post.channel.log)
     await lifespan.start()
     try:
-        await warm_up_asgi(app, lifespan.state, post.settings, post.channel.log)
+        await _warm_up(app, lifespan.state, post)
     except LoadError:
         await lifespan.stop()
         raise
@@ -40,3 +41,12 @@ async def _serve(post: Post, app: AsgiApp) -> bool:
         await asyncio.wait(others, timeout=_UNWIND_SECONDS)
     await asyncio.get_running_loop().shutdown_asyncgens()
     return not worker.has_abandoned
+
+
+async def _warm_up(app: AsgiApp, state: Scope, post: Post) -> None:
+    for url in post.settings.warmup:
+        rehearsal = Rehearsal(url, post.settings)
+        exchange = AsgiExchange(rehearsal.request, rehearsal, 0.0)
+        scope = make_scope(rehearsal.request, state)
+        await exchange.run(app, scope, rehearsal.report, lambda _: None)
+        rehearsal.judge(exchange, post.channel.log)

@@ -14,6 +14,7 @@ from fpm.ipc.channel import DUMP_SIGNAL, Channel
 from fpm.ipc.messages import Hello, Load
 from fpm.system.descriptors import close_all
 from fpm.system.processes import die_with_parent
+from fpm.wire.protocols import Protocols
 from fpm.worker import fork_safety
 from fpm.worker.application import Application, check_hooks, run_hook
 from fpm.worker.exiting import exit_process
@@ -26,6 +27,7 @@ from fpm.worker.threaded import ThreadedWorker
 def live(
     order: Load,
     app: Application | None,
+    protocols: Protocols,
     row: int,
     descriptors: list[int],
     note_serving: Callable[[], None],
@@ -40,7 +42,7 @@ def live(
     setproctitle(f"fpm: pool {settings.name}")
     os.environ["FPM_WORKER_ID"] = str(row)
     fork_safety.renew_after_fork()
-    post = Post.receive(channel, settings, order.stop_timeout, row, note_serving)
+    post = Post.receive(channel, order, protocols, row, note_serving)
     if post is None:
         exit_process(0)
     faulthandler.register(DUMP_SIGNAL, post.stack_dump)

@@ -1,4 +1,4 @@
-"""What the master gives a worker to work with."""
+"""What the master and the template give a worker to work with."""
 
 import socket
 from collections.abc import Callable
@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 from fpm.config.settings import PoolSettings
 from fpm.ipc.channel import Channel
-from fpm.ipc.messages import Assign, Endpoint
+from fpm.ipc.messages import Assign, Endpoint, Load
 from fpm.ipc.scoreboard import Scoreboard
 from fpm.system.descriptors import adopt_socket
+from fpm.wire.protocols import Protocols
 
 
 @dataclass(frozen=True)
 class Post:
     settings: PoolSettings
     stop_timeout: float
+    protocols: Protocols
     index: int  # its row of the scoreboard
     channel: Channel
     stack_dump: int
@@ -29,8 +31,8 @@ class Post:
     def receive(
         cls,
         channel: Channel,
-        settings: PoolSettings,
-        stop_timeout: float,
+        order: Load,
+        protocols: Protocols,
         index: int,
         note_serving: Callable[[], None],
     ) -> "Post | None":
@@ -44,7 +46,7 @@ class Post:
             for descriptor, endpoint in zip(rest, delivery.message.endpoints, strict=False)
         ]
         return cls(
-            settings, stop_timeout, index, channel, stack_dump, Scoreboard(scoreboard),
-            adopt_socket(feed), adopt_socket(returns), listeners,
+            order.settings, order.stop_timeout, protocols, index, channel, stack_dump,
+            Scoreboard(scoreboard), adopt_socket(feed), adopt_socket(returns), listeners,
             rest[-1] if len(rest) > len(listeners) else None, note_serving,
         )  # fmt: skip

@@ -27,7 +27,6 @@ from fpm.ipc.scoreboard import (
 from fpm.system.descriptors import await_events
 from fpm.system.logfiles import printable
 from fpm.wire.errors import Refusal
-from fpm.wire.protocols import Protocols
 from fpm.worker import parcels
 from fpm.worker.access_log import AccessLog
 from fpm.worker.batch import Batch
@@ -65,7 +64,8 @@ class Switchboard(ABC):
         self.row = post.scoreboard.row(post.index)
         self.cells = self.row.cells
         self.master_cells = post.scoreboard.row(MASTER_ROW).cells
-        self.protocols = Protocols(settings, lambda text: post.channel.log("warning", text))
+        self.protocols = post.protocols
+        self.protocols.warn = lambda text: post.channel.log("warning", text)
         self.spool_space = SpoolSpace(post.scoreboard, self.row, settings.request_max_spool)
         self.page_paths = frozenset({settings.pm_status_path, settings.ping_path} - {""})
         self.access_log = None if post.access_log is None else AccessLog(post.access_log, post)

@@ -19,6 +19,7 @@ from fpm.ipc.messages import Exited, Fork, Kill, Load, Loaded, Unshareable
 from fpm.ipc.scoreboard import ROWS
 from fpm.system.descriptors import close_all
 from fpm.system.processes import die_with_parent, keep_some_free_memory, set_dumpable
+from fpm.wire.protocols import Protocols
 from fpm.worker import fork_safety, life
 from fpm.worker.application import Application, check_hooks, prepare_imports, run_hook
 from fpm.worker.exiting import discard_output, exit_process, find_open_files, flush_files
@@ -32,6 +33,7 @@ class Template:
         self._order = order
         self._settings = order.settings
         self._app: Application | None = None
+        self._protocols = Protocols(order.settings)  # here, so that the workers share its pages
         self._workers: dict[int, int] = {}  # pid -> row
         self._errands: set[int] = set()  # the pids of children that run a hook
         self._is_serving = mmap.mmap(-1, ROWS)  # by row, and shared with the workers
@@ -118,7 +120,7 @@ class Template:
 
         def live() -> None:
             self._channel.close()
-            life.live(self._order, self._app, row, descriptors, note_serving)
+            life.live(self._order, self._app, self._protocols, row, descriptors, note_serving)
 
         self._is_serving[row] = False
         if pid := self._fork(live):
@@ -176,6 +178,18 @@ def _kill(pids: Iterable[int]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
+def _freeze() -> None:
+    """Keep workers from writing to the template's objects, which would unshare their pages."""
+    gc.collect()
+    find_open_files()
+    gc.freeze()  # the collector writes to every object that it visits
+    # Each eviction from the cache of attribute lookups writes to the name that it drops.
+    if sys.version_info >= (3, 13):
+        sys._clear_internal_caches()
+    else:
+        sys._clear_type_cache()
+
+
 def main(descriptor: int) -> None:
     # While it imports, nothing here would notice that the master has been killed.
     die_with_parent(True)
@@ -198,10 +212,7 @@ def main(descriptor: int) -> None:
     if unshareable is not None:
         channel.tell(unshareable)
         exit_process(0)
-    # The collector writes to every object that it visits, which would unshare its page.
-    gc.collect()
-    find_open_files()
-    gc.freeze()
+    _freeze()
     die_with_parent(False)
     channel.tell(Loaded())
     template.serve()

@@ -37,7 +37,7 @@ class Reader:
             request_max_body=4096,
             trusted_proxies=("127.0.0.1",),
         )
-        self._wire = Protocols(settings, lambda text: None).choose(protocol, b" ")
+        self._wire = Protocols(settings).choose(protocol, b" ")
         self._gateway = WsgiGateway(self._app, settings, self._report)
 
     def read(self, pieces):

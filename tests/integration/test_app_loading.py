@@ -87,6 +87,15 @@ def test_a_failed_start_gives_its_cause_once_and_leaves_nothing(folder, words, c
     assert not (folder / "app.sock").exists() and not (folder / "pid").exists()
 
 
+@pytest.mark.parametrize("name", ["email", "websockets"])
+def test_a_module_that_hides_a_library_of_asgi_is_named(folder, name):
+    (folder / f"{name}.py").touch()
+    (folder / "hello.py").write_text("async def app(scope, receive, send): pass")
+    result = run_in(folder, "check", "hello")
+    assert result.returncode == 1
+    assert f"the project's own {name} hides a library" in result.stderr
+
+
 def test_an_address_in_use_is_named_and_check_does_not_bind_it(folder):
     (folder / "hello.py").write_text(HELLO)
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -98,6 +107,13 @@ def test_an_address_in_use_is_named_and_check_does_not_bind_it(folder):
     assert len(served.stderr.splitlines()) == 1
     assert checked.returncode == 0
     assert not (folder / "app.sock").exists()
+
+
+def test_a_wsgi_worker_does_without_asyncio_and_the_master_without_openssl(serve, folder):
+    (folder / "hello.py").write_text(HELLO)
+    server = serve("hello", "-w", 1)
+    for pid, library in ((server.pid, "/_ssl."), (server.workers().pop(), "/_asyncio.")):
+        assert not [each for each in psutil.Process(pid).memory_maps() if library in each.path]
 
 
 def test_check_fails_as_serve_would(folder):

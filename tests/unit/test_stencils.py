@@ -11,7 +11,7 @@ HEADERS = {"Accept": "*/*", "X-Role": "guest"}
 
 def practised(protocol, **settings):
     """A reader that has seen one layout often enough to expect it."""
-    wire = Protocols(PoolSettings(**settings), print).choose(protocol, b" ")
+    wire = Protocols(PoolSettings(**settings)).choose(protocol, b" ")
 
     def read(**request):
         return wire.parse(CLIENTS[protocol].encode(**request), Origin("", "", "", ""))

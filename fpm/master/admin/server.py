@@ -1,7 +1,6 @@
 """Who may connect to the admin API, and how many at once."""
 
 import asyncio
-import hmac
 import socket
 from contextlib import suppress
 
@@ -120,6 +119,8 @@ class AdminServer:
         return await self._routes.answer(request.method.decode(), path, query, body)
 
     def _check_token(self, request: h11.Request) -> None:
+        import hmac  # on use, since it loads OpenSSL
+
         if not self._token:
             raise Refusal(403, "/admin/ is off on this socket, since admin.token is not set")
         scheme, _, token = dict(request.headers).get(b"authorization", b"").partition(b" ")
