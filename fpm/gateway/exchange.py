@@ -71,6 +71,7 @@ class Exchange(Struct, eq=False, gc=False):
     request: Request
     transport: Transport
     began: float
+    ended: float = 0.0  # when the app returned
     head: ResponseHead | None = None
     is_started: bool = False  # some of the response is on the wire
     # Nothing more will be. Set only after the last write, since the watchdog may then pass on or
@@ -91,16 +92,16 @@ class Exchange(Struct, eq=False, gc=False):
         size = len(body)
         request = self.request
         if not self.is_started:
-            if request.has_unread_body():
+            if request.decoder is not None and request.has_unread_body():
                 request.keep_alive = False  # the rest of the body may never be read
             if head.length == UNKNOWN_LENGTH and is_last and (size or request.method != "HEAD"):
                 head = self.head = head.with_length(size)
             if head.length == size <= SMALL_BODY and request.method != "HEAD":
                 # The usual response, whole in one piece, takes one buffer and one write.
                 message = request.wire.message(request, head, body)
-                self.is_started = True
+                self.is_started, self.sent = True, size
                 self.transport.reply(message)
-                self.sent, self.is_complete = size, True
+                self.is_complete = True
                 return
         self._send_piece(head, body, is_last)
 

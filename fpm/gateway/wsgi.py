@@ -53,12 +53,17 @@ class WsgiExchange(Exchange, eq=False):
                 self._send_blocks(file.read, body.blksize)  # a pipe would wait to fill a larger one
             return
         for piece in body:
-            if piece:
-                if self.is_complete and not self.has_body:
-                    return
+            if not piece:
+                if self.transport.is_gone:
+                    raise ClientGone
+            elif not self.is_started:
+                self.send_body(piece, False)  # for most frameworks, this is all of it
+                if not self.is_complete:
+                    self.transport.wait_for_room()
+            elif self.is_complete and not self.has_body:
+                return
+            else:
                 self.write(piece)
-            elif self.transport.is_gone:
-                raise ClientGone
         if not self.is_complete:
             self.send_body(b"", True)
 

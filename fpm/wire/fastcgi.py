@@ -140,6 +140,12 @@ class FastCgi(CgiWire):
         return names, values
 
     def message(self, request: Request, head: ResponseHead, body: bytes) -> bytes:
+        size = len(head.text) + len(body) + len(b"Status: \r\n")
+        if size <= MAX_CONTENT and request.keep_alive == request.fastcgi_keep_conn:
+            request_id = request.fastcgi_id
+            header = RECORD_HEADER.pack(VERSION, STDOUT, request_id, size, 0)
+            ending = _USUAL_ENDING if request_id == 1 else _ending(request_id)
+            return b"".join((header, b"Status: ", head.text, b"\r\n", body, ending))
         content = b"".join((b"Status: ", head.text, b"\r\n", body))
         return b"".join(_stdout(request.fastcgi_id, content) + self.closing(request, head))
 

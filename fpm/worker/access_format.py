@@ -34,6 +34,12 @@ def compile_format(settings: PoolSettings) -> Field:
     return lambda *entry: template % tuple([field(*entry) for field in fields])
 
 
+def measures_cpu(settings: PoolSettings) -> bool:
+    """If so, a line must be made before the next request runs."""
+    parts = parse_access_format(settings.access_format) if settings.access_log else []
+    return any(isinstance(part, Placeholder) and part.letter == "C" for part in parts)
+
+
 def _escape(text: str) -> str:
     """Write as \\xNN each byte that could end a field or a line."""
     if text.isascii() and text.isprintable() and '"' not in text and "\\" not in text:

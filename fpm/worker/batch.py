@@ -1,7 +1,8 @@
-"""Finished responses that wait a moment, so that several are written in a row.
+"""Finished responses that wait a moment, so that several are written and counted in a row.
 
-A write that wakes the client costs far more than one that finds it awake. For a small Flask view
-that is a sixth of the whole. So while other requests are ready too, the responses go out together.
+A write that wakes the client costs far more than one that finds it awake, and fpm's own code runs
+at a third of its speed when it takes turns with a framework's. So while other requests are ready
+too, all that follows a response is put off.
 """
 
 from __future__ import annotations
@@ -9,16 +10,25 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING
 
+from fpm.gateway.exchange import ClientGone
+
 if TYPE_CHECKING:
     from fpm.worker.connection import Connection
 
 LONGEST_HOLD = 0.001  # or until the call that is running then has ended, or is seen to be slow
 
 
-class Batch(deque[tuple["Connection", bytes]]):
-    """Its connections have moved on as if they were answered, so send it before touching one."""
+class Batch(deque["Connection"]):
+    """Connections that hold a response."""
 
     def send(self) -> None:
         while self:
-            connection, message = self.popleft()
-            connection.send_held(message)
+            connection = self.popleft()
+            message, connection.held = connection.held, b""
+            try:
+                if not connection.is_gone:
+                    connection.write(message)
+            except ClientGone:
+                pass
+            if connection.exchange is not None:
+                connection.move_on(connection.exchange)

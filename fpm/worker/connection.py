@@ -54,6 +54,7 @@ class Connection(Stream, eq=False):
     request: Request | None = None
     body: Spool | None = None
     exchange: Exchange | None = None
+    held: bytes = b""  # a whole response, which the batch will send before it moves on
     read_size: int = _HEAD_READ
     must_linger: bool = False
     is_surplus: bool = False  # over the limit on open connections
@@ -223,32 +224,21 @@ class Connection(Stream, eq=False):
         return decoder is not None and not decoder.done and type(decoder) is not Tunnel
 
     def reply(self, message: bytes) -> None:
-        board, request = self.board, self.request
-        if (
-            not (board.is_batching and request and request.keep_alive)
-            or self.pending
-            or self.has_eof
-        ):
+        board = self.board
+        if not board.is_batching:
             self.write(message)
             return
-        board.batch.append((self, message))
+        self.held = message
+        board.batch.append(self)
         if not board.is_batching:  # the watchdog has just stepped in
             with board.baton:
                 board.batch.send()
 
-    def send_held(self, message: bytes) -> None:
-        if not self.is_gone:
-            try:
-                self.write(message)
-            except ClientGone:
-                return
-            if self.outbox is not None and self.phase == HEAD:
-                self.phase = FLUSHING
-
     def release(self, exchange: Exchange) -> None:
-        with self.board.baton:
-            if self.exchange is exchange:
-                self.move_on(exchange)
+        if not self.held:
+            with self.board.baton:
+                if self.exchange is exchange:
+                    self.move_on(exchange)
 
     def move_on(self, exchange: Exchange) -> None:
         """As `release`, for a caller that holds the baton."""

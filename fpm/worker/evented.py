@@ -108,6 +108,8 @@ class EventedWorker(Switchboard):
     def _finish(self, exchange: Exchange) -> None:
         with self.baton:
             self.end(exchange)
+            if self.is_full:
+                self.make_room()
             if self.is_batching and self.now - self._held_since > LONGEST_HOLD:
                 self._send_batch()
 

@@ -1,6 +1,7 @@
 """The WSGI worker with one request at a time, which it runs on the main thread between polls."""
 
 import threading
+from collections import deque
 from io import BytesIO
 from math import inf
 from time import monotonic
@@ -8,10 +9,13 @@ from time import monotonic
 from fpm.gateway.exchange import Exchange
 from fpm.gateway.wsgi import WsgiExchange, WsgiGateway
 from fpm.ipc.scoreboard import POLLED_AT, QUEUED
+from fpm.wire.base import SMALL_BODY
+from fpm.worker.access_format import measures_cpu
 from fpm.worker.batch import LONGEST_HOLD
-from fpm.worker.connection import HEAD, Connection
+from fpm.worker.connection import Connection
 from fpm.worker.lookout import Lookout
 from fpm.worker.post import Post
+from fpm.worker.stream import UNWATCHED
 from fpm.worker.switchboard import MAX_EVENTS, Doze, Switchboard
 from fpm.worker.waiting_room import QUEUE_AFTER, SHARE_AFTER
 
@@ -22,13 +26,16 @@ class InlineWorker(Switchboard):
     def __init__(self, post: Post, gateway: WsgiGateway) -> None:
         super().__init__(post, capacity=1)
         self._gateway = gateway
-        self._share_at = 0.0
+        self._line: deque[Connection] = deque()  # read in this turn, and about to run
+        self._is_lining_up = False
+        self._may_batch = not measures_cpu(post.settings)
+        self._share_at = self._pause_at = 0.0
         self._is_overtaken = False  # the watchdog has polled since the main thread did
         self._overtaken: Exchange | None = None
         self._lookout = Lookout()
 
     def run(self) -> None:
-        poll, handlers, baton = self.epoll.poll, self.handlers, self.baton
+        poll, baton = self.epoll.poll, self.baton
         baton.acquire()
         while not self.departure.is_over:
             timeout = self.seconds_to_tick()
@@ -43,23 +50,46 @@ class InlineWorker(Switchboard):
                 self.wake_watchdog()
             if self.is_slow and self.master_cells[QUEUED]:
                 self.intake.take_from_feed()
-            self.is_batching = len(events) > 1 and not self.is_slow
-            pause_at = now + LONGEST_HOLD
-            for fd, mask in events:
-                if self.now > pause_at:
-                    self.batch.send()
-                    if self.now > self._share_at and self._shares_the_rest(events[-1][0]):
-                        break
-                    pause_at = self.now + LONGEST_HOLD
-                if (handler := handlers.get(fd)) is not None:
-                    handler(mask)
-            if self.is_batching:
-                self.end_batch()
+            if len(events) > 1 or self.is_slow:
+                self._serve_together(events)
+            else:
+                self.handle(events)
             if self.now >= self.tick_at:
                 self.tick()
         baton.release()
 
+    def _serve_together(self, events: list[tuple[int, int]]) -> None:
+        """Read them all, then run them, then answer them. Each step is faster in a row."""
+        self.is_batching = self._may_batch and not self.is_slow
+        self._pause_at = self.polled_at + LONGEST_HOLD
+        self._is_lining_up = True
+        self.handle(events)
+        self._is_lining_up = False
+        if self._line:
+            self._serve_line()
+        self.end_batch()
+
     def start(self, connection: Connection) -> None:
+        # One that epoll does not know came from a listener or the feed, and must not be hoarded.
+        if self._is_lining_up and connection.interest != UNWATCHED:
+            self._line.append(connection)
+            if connection.request is not None and connection.request.length > SMALL_BODY:
+                self._serve_line()  # while the body is in the CPU's cache
+        else:
+            self._call_app(connection)
+            self.make_room()
+
+    def _serve_line(self) -> None:
+        line = self._line
+        self.now = monotonic()
+        while line:
+            if self.now > self._pause_at:
+                self._pause()
+            else:
+                self._call_app(line.popleft())
+        self.make_room()
+
+    def _call_app(self, connection: Connection) -> None:
         assert connection.request is not None
         exchange = WsgiExchange(connection.request, connection, self.now)
         body = self.begin(connection, exchange)
@@ -72,22 +102,21 @@ class InlineWorker(Switchboard):
             self.wake_watchdog()
         self.end(exchange)
 
-    def _shares_the_rest(self, last_fd: int) -> bool:
-        """After many short calls in a row, read what is left and let `tick` pass it on."""
-        if self._is_overtaken:
-            return True
+    def _pause(self) -> None:
+        """After many short calls in a row, answer them, and see if the rest should go elsewhere."""
+        self.batch.send()
+        self._pause_at = self.now + LONGEST_HOLD
+        if self.now <= self._share_at:
+            return
         self._share_at = self.now + SHARE_AFTER
-        if not self.waiting.should_share(self.polled_at):
-            last = self.connections.get(last_fd)
-            is_movable = last is not None and last.phase == HEAD and last.outbox is None
-            if last is not None and is_movable and self.waiting.should_shed(self.polled_at):
-                self.hand_on(last)
-            return False
-        self.end_batch()
-        self.is_full = True
-        self.handle(self.epoll.poll(0, MAX_EVENTS))
-        self.make_room()
-        return True
+        if self._is_overtaken or self.waiting.should_share(self.polled_at):
+            self._break_up_line()
+        elif self.waiting.should_shed(self.polled_at) and self.hand_on(self._line[-1]):
+            self._line.pop()
+
+    def _break_up_line(self) -> None:
+        while self._line:
+            self.waiting.add(self._line.popleft())
 
     def should_poll_again(self) -> bool:
         if self.now <= self._share_at:
@@ -110,6 +139,7 @@ class InlineWorker(Switchboard):
                 if is_answered and not shown.transport.is_gone:
                     shown.transport.release(shown)  # the app is at work after its response
                 self.is_slow = self._is_overtaken = True
+                self._break_up_line()
                 self.turn(self.epoll.poll(0, MAX_EVENTS))
 
     def doze(self, is_quiet: bool) -> Doze | None:

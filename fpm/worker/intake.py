@@ -91,7 +91,9 @@ class Intake:
 
     def _accept(self, listener: socket.socket, entrance: Entrance, events: int) -> None:
         board = self._board
-        if (board.master_cells[QUEUED] and self.take_from_feed()) or not self._has_room():
+        if board.master_cells[QUEUED] and self.take_from_feed():
+            return
+        if (board.is_full or board.connections) and not self._has_room():
             return
         try:
             # The public accept() builds a socket object, which costs more than the call itself.

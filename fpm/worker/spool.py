@@ -124,6 +124,9 @@ class Spool:
             self.file.close()
 
 
+Body = Spool | WholeBody
+
+
 def write_all(descriptor: int, data: bytes, offset: int) -> None:
     written = 0
     while written < len(data):

@@ -35,7 +35,7 @@ from fpm.worker.departure import Departure
 from fpm.worker.intake import Intake
 from fpm.worker.pace import SLOW_CALL
 from fpm.worker.post import Post
-from fpm.worker.spool import Spool, SpoolSpace, WholeBody
+from fpm.worker.spool import Body, SpoolSpace, WholeBody
 from fpm.worker.stream import Stream
 from fpm.worker.waiting_room import WaitingRoom
 
@@ -60,7 +60,7 @@ class Switchboard(ABC):
         self.capacity = capacity
         self.baton = threading.RLock()
         self.epoll = select.epoll()
-        self.handlers: dict[int, Callable[[int], object]] = {}
+        self.handlers: dict[int, Callable[[int], object]] = {}  # for all but connections
         self.row = post.scoreboard.row(post.index)
         self.cells = self.row.cells
         self.master_cells = post.scoreboard.row(MASTER_ROW).cells
@@ -73,9 +73,7 @@ class Switchboard(ABC):
         self.connections: dict[int, Connection] = {}
         self.sending: set[Stream] = set()  # those with an outbox
         self.waiting = WaitingRoom(self)
-        self.running: dict[
-            Exchange, Spool | WholeBody | None
-        ] = {}  # and their bodies, oldest first
+        self.running: dict[Exchange, Body | None] = {}  # oldest first
         self.abandoned: set[Exchange] = set()  # cut off, though the app may still be at them
         self.batch = Batch()
         self.is_batching = False
@@ -120,9 +118,11 @@ class Switchboard(ABC):
             self.tick()
 
     def handle(self, events: list[tuple[int, int]]) -> None:
-        handlers = self.handlers
+        connections = self.connections
         for fd, mask in events:
-            if (handler := handlers.get(fd)) is not None:
+            if fd in connections:
+                connections[fd].on_event(mask)
+            elif (handler := self.handlers.get(fd)) is not None:
                 handler(mask)
 
     def end_batch(self) -> None:
@@ -188,11 +188,9 @@ class Switchboard(ABC):
     def enrol(self, connection: Connection) -> None:
         connection.deadline = self.now + self.read_limit
         self.connections[connection.fd] = connection
-        self.handlers[connection.fd] = connection.on_event
         self.cells[CONNECTIONS] = len(self.connections)
 
     def forget(self, stream: Stream) -> None:
-        del self.handlers[stream.fd]
         connection = self.connections.pop(stream.fd)
         if self.waiting:
             self.waiting.pop(connection, None)
@@ -205,7 +203,6 @@ class Switchboard(ABC):
             self.departure.see_off(connection)
 
     def hand_on(self, connection: Connection, awaits_page: bool = False) -> bool:
-        self.batch.send()
         since = self.waiting.get(connection, self.now)
         return parcels.send_away(connection, self.post.returns, since, awaits_page)
 
@@ -219,31 +216,33 @@ class Switchboard(ABC):
         else:
             self.start(connection)
 
-    def begin(self, connection: Connection, exchange: Exchange) -> Spool | WholeBody | None:
+    def begin(self, connection: Connection, exchange: Exchange) -> Body | None:
         """Count the request as running, and return its body so far."""
-        body: Spool | WholeBody | None = connection.body
+        request = exchange.request
+        body: Body | None = connection.body
         if body is not None:
             connection.body = None
-        elif exchange.request.body:
-            body = WholeBody(exchange.request.body)
+        elif request.body:
+            body = WholeBody(request.body)
         connection.phase = RUNNING
         connection.exchange = exchange
         running = self.running
         running[exchange] = body
         if (count := len(running)) == 1:
             self._shown = exchange
-            self.row.show_request(exchange.began, exchange.request.length, exchange.request.line)
+            self.row.show_request(exchange.began, request.length, request.line)
         self.cells[INFLIGHT] = count
-        if count >= self.capacity:
+        if not self.is_full and count >= self.capacity:
             self.is_full = True
             self.cells[AVAILABLE] = 0.0
         if self.is_leaving and not self.is_draining:
-            exchange.request.keep_alive = False
+            request.keep_alive = False
         return body
 
     def record(self, exchange: Exchange) -> None:
         """Count and log a response that is over."""
-        self.now = now = monotonic()
+        if not (now := exchange.ended):
+            self.now = now = monotonic()
         if self.abandoned and exchange in self.abandoned:
             return
         status = exchange.status
@@ -258,9 +257,10 @@ class Switchboard(ABC):
             self.schedule(self.access_log.add(exchange, status, now))
 
     def end(self, exchange: Exchange) -> None:
-        """The app has returned."""
+        """The app has returned. The worker stays full until `make_room`."""
+        self.now = exchange.ended = monotonic()
         connection: Connection = exchange.transport  # type: ignore[assignment]
-        if connection.exchange is exchange:
+        if not connection.held and connection.exchange is exchange:
             connection.move_on(exchange)
         running = self.running
         if (body := running.pop(exchange)) is not None:
@@ -272,23 +272,23 @@ class Switchboard(ABC):
             shown = self._shown = next(iter(running))
             self.row.show_request(shown.began, shown.request.length, shown.request.line)
         self.cells[INFLIGHT] = len(running)
-        if self.is_full:
-            self.make_room()
         if self.is_leaving or self.abandoned:
             self.abandoned.discard(exchange)
             self.schedule(self.now)
 
-    def make_room(self) -> None:
+    def make_room(self, wake: bool = True) -> None:
+        """Without `wake`, the caller sees to those that wait."""
         self.is_full = len(self.running) >= self.capacity
         if not self.is_full and not self.is_draining:
             self.cells[AVAILABLE] = 1.0
             if self.intake.is_paused:
                 self.intake.resume()
-        if self.waiting:
+        if wake and self.waiting:
             self.schedule(self.now)
 
     def abandon(self, exchange: Exchange, status: int) -> None:
         """End a response in place of an app that has not. The watchdog may call this."""
+        self.batch.send()
         connection = exchange.transport
         assert isinstance(connection, Connection)
         if connection.exchange is exchange:

@@ -12,6 +12,8 @@ from fpm.worker.connection import Connection
 from fpm.worker.post import Post
 from fpm.worker.switchboard import MAX_EVENTS, Switchboard
 
+Job = tuple[Connection, WsgiExchange, IO[bytes]]
+
 _UNWIND_SECONDS = 1.0  # for a request that was cut off to notice, and run its close()
 
 
@@ -19,7 +21,9 @@ class ThreadedWorker(Switchboard):
     def __init__(self, post: Post, gateway: WsgiGateway) -> None:
         super().__init__(post, capacity=post.settings.threads)
         self._gateway = gateway
-        self._jobs: SimpleQueue[tuple[Connection, WsgiExchange, IO[bytes]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        # Kept back during a turn, or their threads would take the GIL at each of its reads.
+        self._starting: list[Job] | None = None
         self._runners: dict[Exchange, int] = {}
         self._threads = [
             threading.Thread(target=self._work, name=f"fpm-{number}", daemon=True)
@@ -40,8 +44,15 @@ class ThreadedWorker(Switchboard):
                 self.is_asleep = False
                 if self.is_watchdog_dozing:
                     self.wake_watchdog()  # first, since a request may never give the GIL back
+                self.end_batch()
+                self._starting = []
                 self.turn(events)
+                starting, self._starting = self._starting, None
+                # While requests wait, this thread is sure to be back soon to send the batch.
+                self.is_batching = bool(self.waiting) and not self.is_slow
                 self.cells[POLLED_AT] = self.now
+                for job in starting:
+                    self._jobs.put(job)
         for _ in self._threads:
             self._jobs.put(None)
         for thread in self._threads:
@@ -51,7 +62,11 @@ class ThreadedWorker(Switchboard):
         assert connection.request is not None
         exchange = WsgiExchange(connection.request, connection, self.now)
         body = self.begin(connection, exchange)
-        self._jobs.put((connection, exchange, BytesIO() if body is None else body.open()))
+        job = (connection, exchange, BytesIO() if body is None else body.open())
+        if self._starting is None:
+            self._jobs.put(job)
+        else:
+            self._starting.append(job)
 
     def _work(self) -> None:
         thread = threading.get_ident()
@@ -64,8 +79,12 @@ class ThreadedWorker(Switchboard):
             del self._runners[exchange]
             with self.baton:
                 self.end(exchange)
+                if self.is_full:
+                    self.make_room(wake=False)
                 if self.waiting:
-                    self.waiting.serve()  # here, which spares the main thread a wake-up
+                    self.waiting.start_oldest()  # here, which spares the main thread a wake-up
+                elif self.is_batching:
+                    self.end_batch()
 
     def runner_of(self, exchange: Exchange) -> object:
         return self._runners.get(exchange)

@@ -38,6 +38,16 @@ class WaitingRoom(dict[Connection, float]):
         board.schedule(board.now)
 
     def serve(self) -> None:
+        """While any wait, this is called again within SHARE_AFTER."""
+        board = self._board
+        self.start_oldest()
+        if self:
+            self._share()
+        if self:
+            board.schedule(board.now + (SHARE_AFTER if board.is_full else 0))
+
+    def start_oldest(self) -> None:
+        """As many as the worker has room for."""
         board = self._board
         is_behind_queue = board.master_cells[QUEUED]
         if is_behind_queue and not board.is_slow and not board.is_full:
@@ -49,10 +59,6 @@ class WaitingRoom(dict[Connection, float]):
                 self._resume_oldest()
                 if board.should_poll_again():
                     break
-        if self:
-            self._share()
-        if self:
-            board.schedule(board.now + (SHARE_AFTER if board.is_full else 0))
 
     def _share(self) -> None:
         board = self._board

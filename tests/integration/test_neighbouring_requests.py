@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import threading
 
 import psutil
@@ -71,6 +72,56 @@ def test_a_finished_response_does_not_wait_for_slow_work_in_its_batch(start, fol
         assert one.receive().status == 200
         (folder / "go").touch()
         assert other.receive().status == 200
+
+
+def connect_many(server, count, cleanup):
+    clients = [cleanup.enter_context(server.connect()) for _ in range(count)]
+    for client in clients * 2:
+        client.get()
+    return clients
+
+
+def test_nor_does_it_wait_for_threads_that_all_turn_slow(start, cleanup):
+    server = start("--threads", 2)
+    fast, *slow = connect_many(server, 5, cleanup)
+    with paused(server):
+        fast.send("GET", "/")
+        for client in slow:
+            client.send("GET", "/?hold=go")
+
+    assert fast.receive().status == 200
+
+
+def test_requests_that_were_read_with_a_slow_one_move_to_a_free_worker(start, cleanup):
+    server = start()
+    *others, slow = connect_many(server, 4, cleanup)
+    with paused(server):
+        slow.send("GET", "/?hold=go")
+        for number, client in enumerate(others):
+            client.send("POST", "/", b"%d" % number)
+    server.admin.order("/admin/scale", workers=2)
+
+    assert [client.receive().body for client in others] == [b"0", b"1", b"2"]
+
+
+@pytest.mark.parametrize(("gateway", "threads"), [("wsgi", 1), ("wsgi", 2), ("asgi", 1)])
+def test_each_response_of_a_batch_is_counted_once_and_its_connection_goes_on(
+    serve, cleanup, gateway, threads
+):
+    server = serve(f"tests.apps.puppet:{gateway}", "--workers", 1, threads=threads)
+    closing, pipelining, half_closed, kept = connect_many(server, 4, cleanup)
+    with paused(server):
+        closing.send("POST", "/", b"a", [("Connection", "close")])
+        pipelining.socket.sendall(b"".join(pipelining.encode("POST", "/", b) for b in (b"b", b"c")))
+        half_closed.send("POST", "/", b"d")
+        half_closed.socket.shutdown(socket.SHUT_WR)
+        kept.send("POST", "/", b"e")
+
+    readers = (closing, pipelining, pipelining, half_closed, kept)
+    assert b"".join(client.receive().body for client in readers) == b"abcde"
+    assert closing.socket.recv(1) == half_closed.socket.recv(1) == b""
+    assert kept.get().status == 200
+    wait_until(lambda: server.status()["requests_total"] == 8 + 6, "an exact total")
 
 
 @pytest.mark.parametrize("threads", [1, 4])
