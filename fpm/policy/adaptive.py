@@ -22,7 +22,9 @@ SHRINK_SHARE = 0.1  # of the pool in one step, and kept spare above the peak
 class AdaptiveMemo:
     last: Reading | None = None  # where the current window began
     latest: Reading | None = None
-    onset: Reading | None = None  # from just before the present queue formed
+    # From just before the present queue formed, and just after. The first sees a burst whole,
+    # but waters a step's rate down with the calm that came before.
+    onsets: tuple[Reading, ...] = ()
     cpus_used: float = 0.0  # smoothed
     calm_rate: float = 0.0  # arrivals a second, smoothed over the times with no queue
     goal: int = 0  # the size that the pool is growing to
@@ -47,12 +49,13 @@ def adapt(
         memo = replace(memo, last=reading, latest=reading, calm_since=now)
     elif demand.pressure is not memo.latest.pressure and now > memo.latest.at:
         before = memo.latest if now - memo.latest.at <= WINDOW else _before_the_queue(reading)
-        onset = (memo.onset or before) if demand.waiting or demand.starting else None
+        onsets = (memo.onsets or (before, reading)) if demand.waiting or demand.starting else ()
         if now >= memo.last.at + WINDOW:
             wish, memo = _judge(Span(memo.last, reading), demand, settings, memo, least)
-        memo = replace(memo, latest=reading, onset=onset)
-        if demand.waiting and onset is not None and onset.at < now:
-            wish, memo = _in_surge(Span(onset, reading), wish, demand, settings, memo)
+        memo = replace(memo, latest=reading, onsets=onsets)
+        for onset in onsets:
+            if demand.waiting and onset.at < now:
+                wish, memo = _in_surge(Span(onset, reading), wish, demand, settings, memo)
 
     if wish.size < least:
         wish = Wish(least, f"the pool's minimum is {least}")
@@ -74,7 +77,7 @@ def _judge(
     weight = min(window.seconds / SMOOTHING, 1)
     cpus_used = memo.cpus_used + weight * (_cpus_used(window, memo) - memo.cpus_used)
     memo = replace(memo, last=window.end, cpus_used=cpus_used)
-    if memo.onset is None:
+    if not memo.onsets:
         rate = memo.calm_rate + weight * (window.arrival_rate - memo.calm_rate)
         memo = replace(memo, calm_rate=rate)
     if not window.start.ready and (demand.size or demand.waiting):

@@ -19,7 +19,7 @@ CLEARING_SECONDS = 0.5  # the time in which the pool aims to clear the queue
 def plan_surge(
     span: Span, earlier_rate: float, demand: Demand, settings: PoolSettings, past: Experience
 ) -> tuple[int, str]:
-    """The size to grow to and why, or 0. `span` began just before the queue did."""
+    """The size to grow to and why, or 0. `span` began at about the time the queue did."""
     usual, target = past.usual_seconds, settings.pm_target_wait
     lanes_before = span.start.ready * demand.concurrency
     is_known = past.samples >= FIRST_SAMPLE and not past.trial and not past.plateau

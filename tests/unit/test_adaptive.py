@@ -37,6 +37,12 @@ def test_a_tenfold_step_in_even_load_is_met_sooner_than_by_dynamic():
     assert last_late_start(adaptive()) < last_late_start(dynamic) < 4
 
 
+@pytest.mark.parametrize("at", [3, 3.02, 3.04, 3.06, 3.08])
+def test_a_step_is_sized_by_its_own_rate_wherever_it_falls_between_readings(at):
+    pool = Simulation(adaptive(), steps((0, 30), (at, 300)), 0.1, seed=None).run(4)
+    assert min(pool.sizes(at + 0.15)) > 30
+
+
 @seeds
 def test_a_tenfold_step_in_random_load_is_met_as_fast_as_workers_can_be_forked(seed):
     pool = Simulation(adaptive(), steps((0, 30), (5, 300)), 0.1, seed=seed).run(7)
