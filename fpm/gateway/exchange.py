@@ -100,7 +100,11 @@ class Exchange(Struct, eq=False, gc=False):
                 # The usual response, whole in one piece, takes one buffer and one write.
                 message = request.wire.message(request, head, body)
                 self.is_started, self.sent = True, size
-                self.transport.reply(message)
+                try:
+                    self.transport.reply(message)
+                except ClientGone:
+                    self.sent = 0
+                    raise
                 self.is_complete = True
                 return
         self._send_piece(head, body, is_last)

@@ -54,7 +54,8 @@ class WsgiExchange(Exchange, eq=False):
             return
         for piece in body:
             if not piece:
-                if self.transport.is_gone:
+                is_delivered = self.is_complete and self.has_body and not self.failure
+                if self.transport.is_gone and not is_delivered:
                     raise ClientGone
             elif not self.is_started:
                 self.send_body(piece, False)  # for most frameworks, this is all of it

@@ -20,7 +20,7 @@ from fpm.wire.proxy_header import read_proxy_header
 from fpm.wire.request import Origin, Request
 from fpm.wire.response import plain_page
 from fpm.worker.spool import MAX_IN_MEMORY, Spool
-from fpm.worker.stream import Stream
+from fpm.worker.stream import UNWATCHED, Stream
 
 if TYPE_CHECKING:
     from fpm.worker.switchboard import Switchboard
@@ -224,8 +224,9 @@ class Connection(Stream, eq=False):
         return decoder is not None and not decoder.done and type(decoder) is not Tunnel
 
     def reply(self, message: bytes) -> None:
-        board = self.board
-        if not board.is_batching:
+        board, request = self.board, self.request
+        # New and closing connections are not held, since a backlog of them would pile up here.
+        if not (board.is_batching and request and request.keep_alive) or self.interest == UNWATCHED:
             self.write(message)
             return
         self.held = message

@@ -44,7 +44,8 @@ class EventedWorker(Switchboard):
         self._probed_at: float | None = None  # while the loop has yet to answer the watchdog
         self._answered_at = 0.0
         self._is_blocked = False
-        self._held_since = self._batch_again_at = 0.0
+        self._held_since = 0.0
+        self._batch_again_at = 0.0 if self.may_batch else inf
 
     async def run(self) -> None:
         self._loop.add_reader(self.epoll.fileno(), self._on_events)

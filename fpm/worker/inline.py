@@ -10,7 +10,6 @@ from fpm.gateway.exchange import Exchange
 from fpm.gateway.wsgi import WsgiExchange, WsgiGateway
 from fpm.ipc.scoreboard import POLLED_AT, QUEUED
 from fpm.wire.base import SMALL_BODY
-from fpm.worker.access_format import measures_cpu
 from fpm.worker.batch import LONGEST_HOLD
 from fpm.worker.connection import Connection
 from fpm.worker.lookout import Lookout
@@ -28,7 +27,6 @@ class InlineWorker(Switchboard):
         self._gateway = gateway
         self._line: deque[Connection] = deque()  # read in this turn, and about to run
         self._is_lining_up = False
-        self._may_batch = not measures_cpu(post.settings)
         self._share_at = self._pause_at = 0.0
         self._is_overtaken = False  # the watchdog has polled since the main thread did
         self._overtaken: Exchange | None = None
@@ -60,7 +58,7 @@ class InlineWorker(Switchboard):
 
     def _serve_together(self, events: list[tuple[int, int]]) -> None:
         """Read them all, then run them, then answer them. Each step is faster in a row."""
-        self.is_batching = self._may_batch and not self.is_slow
+        self.is_batching = self.may_batch and not self.is_slow
         self._pause_at = self.polled_at + LONGEST_HOLD
         self._is_lining_up = True
         self.handle(events)
@@ -76,6 +74,8 @@ class InlineWorker(Switchboard):
             if connection.request is not None and connection.request.length > SMALL_BODY:
                 self._serve_line()  # while the body is in the CPU's cache
         else:
+            if self.batch:
+                self.batch.send()
             self._call_app(connection)
             self.make_room()
 
@@ -105,6 +105,7 @@ class InlineWorker(Switchboard):
     def _pause(self) -> None:
         """After many short calls in a row, answer them, and see if the rest should go elsewhere."""
         self.batch.send()
+        self.now = monotonic()
         self._pause_at = self.now + LONGEST_HOLD
         if self.now <= self._share_at:
             return

@@ -28,6 +28,7 @@ from fpm.system.descriptors import await_events
 from fpm.system.logfiles import printable
 from fpm.wire.errors import Refusal
 from fpm.worker import parcels
+from fpm.worker.access_format import measures_cpu
 from fpm.worker.access_log import AccessLog
 from fpm.worker.batch import Batch
 from fpm.worker.connection import RUNNING, Connection
@@ -76,6 +77,7 @@ class Switchboard(ABC):
         self.running: dict[Exchange, Body | None] = {}  # oldest first
         self.abandoned: set[Exchange] = set()  # cut off, though the app may still be at them
         self.batch = Batch()
+        self.may_batch = not measures_cpu(settings)
         self.is_batching = False
         self.is_full = False
         self.is_slow = False  # going by the last few calls
@@ -273,6 +275,7 @@ class Switchboard(ABC):
             self.row.show_request(shown.began, shown.request.length, shown.request.line)
         self.cells[INFLIGHT] = len(running)
         if self.is_leaving or self.abandoned:
+            self.batch.send()  # while `record` can still tell that it was abandoned
             self.abandoned.discard(exchange)
             self.schedule(self.now)
 
@@ -288,7 +291,7 @@ class Switchboard(ABC):
 
     def abandon(self, exchange: Exchange, status: int) -> None:
         """End a response in place of an app that has not. The watchdog may call this."""
-        self.batch.send()
+        self.end_batch()
         connection = exchange.transport
         assert isinstance(connection, Connection)
         if connection.exchange is exchange:

@@ -49,7 +49,7 @@ class ThreadedWorker(Switchboard):
                 self.turn(events)
                 starting, self._starting = self._starting, None
                 # While requests wait, this thread is sure to be back soon to send the batch.
-                self.is_batching = bool(self.waiting) and not self.is_slow
+                self.is_batching = bool(self.waiting) and self.may_batch and not self.is_slow
                 self.cells[POLLED_AT] = self.now
                 for job in starting:
                     self._jobs.put(job)

@@ -12,7 +12,7 @@ import pytest
 from tests.harness.waiting import wait_until
 
 APP = """
-import time
+import ctypes, time
 from tests.apps.puppet import FOLDER, wsgi
 
 class Lingering(list):
@@ -30,6 +30,9 @@ def application(environ, start_response):
     match environ["PATH_INFO"]:
         case "/lingering":
             return Lingering(body)
+        case "/deaf":
+            ctypes.PyDLL(None).usleep(600_000)  # with the GIL held
+            Lingering().close()
         case "/pieces":
             return pieces()
     return body
@@ -102,6 +105,29 @@ def test_requests_that_were_read_with_a_slow_one_move_to_a_free_worker(start, cl
     server.admin.order("/admin/scale", workers=2)
 
     assert [client.receive().body for client in others] == [b"0", b"1", b"2"]
+
+
+def test_a_timeout_in_the_middle_of_a_batch_is_answered(start, cleanup):
+    server = start("-o", "request_terminate_timeout=500ms")
+    deaf, fast = connect_many(server, 2, cleanup)
+    with paused(server):
+        fast.send("GET", "/")
+        deaf.send("GET", "/deaf")
+
+    assert (fast.receive().status, deaf.receive().status) == (200, 504)
+
+
+def test_a_backlog_of_closing_requests_does_not_fill_max_connections(start, cleanup):
+    server = start("-o", "max_connections=3")
+    [kept] = connect_many(server, 1, cleanup)
+    with paused(server):
+        clients = [cleanup.enter_context(server.connect()) for _ in range(12)]
+        for client in clients:
+            client.send("GET", "/", headers=[("Connection", "close")])
+        wait_until(lambda: server.status()["queue_depth"] == 12)
+        kept.send("GET", "/")
+
+    assert {client.receive().status for client in (*clients, kept)} == {200}
 
 
 @pytest.mark.parametrize(("gateway", "threads"), [("wsgi", 1), ("wsgi", 2), ("asgi", 1)])
