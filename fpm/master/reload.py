@@ -36,9 +36,14 @@ class Reload:
             master.holdings.events.record("rollback", only, reason=str(error))
             self._errors.append(str(error))
             self._lines.put_nowait(None)
+            # With Type=notify-reload, `systemctl reload` waits for both.
+            is_up = all(pool.has_started or pool.is_failing for pool in master.pools.values())
+            if is_up and not master.is_stopping:
+                _announce_reloading()
+                self._announce_if_last()
         else:
             master.reloads.add(self)
-            systemd.notify(reloading=1, monotonic_usec=time.monotonic_ns() // 1000)
+            _announce_reloading()
             self._task = asyncio.create_task(self._follow_all(targets))
         finally:
             master.reserved = []
@@ -108,9 +113,12 @@ class Reload:
                 master.remove_pool(name)
         if not self._errors:
             log.notice("reloaded")
-        if not master.reloads and not master.is_stopping:
-            systemd.notify(ready=1)
+        self._announce_if_last()
         self._lines.put_nowait(None)
+
+    def _announce_if_last(self) -> None:
+        if not self._master.reloads and not self._master.is_stopping:
+            systemd.notify(ready=1)
 
     async def _follow(self, pool: Pool, number: int) -> None:
         """A later reload may take this one's place. Then its outcome counts for both."""
@@ -141,6 +149,10 @@ class Reload:
                 f"{pool.current.failure}\n{old} worker(s) keep the old code while fpm tries again"
             )
         return pool.current.failure if pool.is_failing else ""
+
+
+def _announce_reloading() -> None:
+    systemd.notify(reloading=1, monotonic_usec=time.monotonic_ns() // 1000)
 
 
 def _take_forerunner(doors: list[Door], unnamed: list[Pool]) -> Pool | None:

@@ -39,6 +39,15 @@ class Replies:
         # The master may be root, so it reads clients' bytes with the parser that has no C in it.
         self._protocols = Protocols(replace(settings, http_parser="h11"))
 
+    def close(self) -> None:
+        """Give the conversations a last moment, so that a silent client cannot delay the exit."""
+
+        def cancel_all() -> None:
+            for task in self.tasks:
+                task.cancel()
+
+        asyncio.get_running_loop().call_later(2 * _LINGER_SECONDS, cancel_all)
+
     def asks_for_page(self, parcel: Parcel, data: bytes) -> bool:
         if any(path.encode() in data for path in self._paths):
             with contextlib.suppress(Refusal):

@@ -54,7 +54,8 @@ class Shutdown:
             pool.queue.refresh()
             if not (pool.queue.held and can_serve):
                 self.is_over = True
-                for part in (pool.scaler, pool.doorman, pool.queue, pool.health, pool.scoreboard):
+                parts = (pool.scaler, pool.doorman, pool.queue, pool.health, pool.replies)
+                for part in (*parts, pool.scoreboard):
                     part.close()
 
     def _serve_latecomers(self, now: float) -> None:

@@ -131,8 +131,9 @@ def test_systemd_is_told_each_change_of_state(serve, folder, cleanup):
         while not re.fullmatch(pattern, message := manager.recv(1000).decode()):
             assert message.startswith(("WATCHDOG=1", "STATUS=")), message
 
+    (folder / "pool.conf").write_text("[www]\n")
     server = serve(
-        *("tests.apps.insider:wsgi", "-w", 1),
+        *("tests.apps.insider:wsgi", "-w", 1, "-Ry", "pool.conf", "-o", "clear_env=no"),
         environ={"NOTIFY_SOCKET": str(folder / "notify"), "WATCHDOG_USEC": "100000"},
         systemd_interval="50ms",
         wait=False,
@@ -142,9 +143,11 @@ def test_systemd_is_told_each_change_of_state(serve, folder, cleanup):
     hear("STATUS=Processes active: 0, idle: 1, Requests: 1, queued: 0")
     for _ in range(3):
         hear("WATCHDOG=1")
-    server.signal(signal.SIGUSR2)
-    hear(r"RELOADING=1\nMONOTONIC_USEC=\d+")
-    hear("READY=1")
+    for settings in ("[www]\n", "[www]\npm = broken\n"):
+        (folder / "pool.conf").write_text(settings)
+        server.signal(signal.SIGUSR2)
+        hear(r"RELOADING=1\nMONOTONIC_USEC=\d+")
+        hear("READY=1")
     server.signal(signal.SIGTERM)
     hear("STOPPING=1")
     assert server.wait() == 0

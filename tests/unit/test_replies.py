@@ -35,3 +35,19 @@ def test_a_flood_of_status_requests_takes_one_snapshot_in_a_turn_of_the_loop():
         with client:
             assert client.recv(12) == b"HTTP/1.1 200"
     assert len(set(turns)) == 20
+
+
+def test_a_silent_client_is_dropped_soon_after_the_close(monkeypatch):
+    monkeypatch.setattr("fpm.master.replies._PAGE_SECONDS", 3600)
+    client, far_end = socket.socketpair()
+
+    async def close():
+        replies = Replies(PoolSettings(), make_pool)
+        replies.serve_page(Handoff(Parcel("http", False, ("",) * 4, inf), far_end.detach()))
+        replies.close()
+        _, still_talking = await asyncio.wait(replies.tasks, timeout=30)
+        assert not still_talking
+
+    with client:
+        asyncio.run(close())
+        assert client.recv(1) == b""
