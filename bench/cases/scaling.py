@@ -138,7 +138,7 @@ CASES = [
             ),
             faultless("fpm", "fpm-dynamic"),
         ],
-        rounds=5,
+        rounds=11,
     ),
     Case(
         "adaptive-cpu-bound",
