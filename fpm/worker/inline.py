@@ -63,35 +63,29 @@ class InlineWorker(Switchboard):
         self._is_lining_up = True
         self.handle(events)
         self._is_lining_up = False
-        if self._line:
-            self._serve_line()
-        self.end_batch()
-
-    def start(self, connection: Connection) -> None:
-        # One that epoll does not know came from a listener or the feed, and must not be hoarded.
-        if self._is_lining_up and connection.interest != UNWATCHED:
-            self._line.append(connection)
-            if connection.request is not None and connection.request.length > SMALL_BODY:
-                self._serve_line()  # while the body is in the CPU's cache
-        else:
-            if self.batch:
-                self.batch.send()
-            self._call_app(connection)
-            self.make_room()
-
-    def _serve_line(self) -> None:
         line = self._line
         self.now = monotonic()
         while line:
             if self.now > self._pause_at:
                 self._pause()
             else:
-                self._call_app(line.popleft())
-        self.make_room()
+                self.start(line.popleft())
+        self.end_batch()
+        if self.is_full:
+            self.make_room()
 
-    def _call_app(self, connection: Connection) -> None:
-        assert connection.request is not None
-        exchange = WsgiExchange(connection.request, connection, self.now)
+    def start(self, connection: Connection) -> None:
+        request = connection.request
+        assert request is not None
+        if self._is_lining_up:
+            # Two kinds run at once: one from a listener or the feed, which must not be hoarded,
+            # and one with a large body, while that is in the CPU's cache.
+            if connection.interest == UNWATCHED:
+                self.batch.send()
+            elif request.length <= SMALL_BODY or self.now > self._pause_at:
+                self._line.append(connection)
+                return
+        exchange = WsgiExchange(request, connection, self.now)
         body = self.begin(connection, exchange)
         self.baton.release()
         self._gateway.serve(exchange, BytesIO() if body is None else body.open())
@@ -101,6 +95,8 @@ class InlineWorker(Switchboard):
         if self.is_watchdog_dozing:
             self.wake_watchdog()
         self.end(exchange)
+        if not self._line or self._is_lining_up:  # otherwise the next in line takes its place
+            self.make_room()
 
     def _pause(self) -> None:
         """After many short calls in a row, answer them, and see if the rest should go elsewhere."""

@@ -225,7 +225,7 @@ class Switchboard(ABC):
         if body is not None:
             connection.body = None
         elif request.body:
-            body = WholeBody(request.body)
+            body, request.body = WholeBody(request.body), b""  # or a batch would keep it alive
         connection.phase = RUNNING
         connection.exchange = exchange
         running = self.running
