@@ -142,6 +142,7 @@ class FastCgi(CgiWire):
     def message(self, request: Request, head: ResponseHead, body: bytes) -> bytes:
         size = len(head.text) + len(body) + len(b"Status: \r\n")
         if size <= MAX_CONTENT and request.keep_alive == request.fastcgi_keep_conn:
+            # What `_stdout` and `closing` would give, without their calls and a second copy.
             request_id = request.fastcgi_id
             header = RECORD_HEADER.pack(VERSION, STDOUT, request_id, size, 0)
             ending = _USUAL_ENDING if request_id == 1 else _ending(request_id)
